@@ -1,0 +1,103 @@
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.dense import SEED, AttentionCase, assert_close, attention_reference, check_attention
+
+from cuda_kernels.cpu import attention as twin
+from cuda_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+
+PLAIN = {
+    "one element": AttentionCase(queries=1, keys=1, group=1),
+    "causal, several tiles": AttentionCase(queries=150, keys=150, group=1),
+    "grouped heads": AttentionCase(batch=2, heads=2, group=3, queries=19, keys=19),
+    "every key visible": AttentionCase(causal=False, queries=20, keys=131),
+    "window": AttentionCase(queries=140, keys=140, group=1, window=9),
+    "window without causal": AttentionCase(causal=False, queries=80, keys=100, group=1, window=5, offset=30),
+    "middle of a sequence": AttentionCase(queries=33, keys=140, offset=70),
+    "window past the last key": AttentionCase(queries=40, keys=30, offset=10, window=4),
+    "no key in any window": AttentionCase(queries=5, keys=30, offset=200, window=4),
+    "odd widths": AttentionCase(width=5, value_width=11),
+}
+EXTRAS = {
+    "padding": AttentionCase(batch=2, queries=70, keys=70, group=1, masked=True),
+    "dropout": AttentionCase(batch=2, heads=2, queries=21, keys=21, rate=0.25),
+    "dropout past 2**32 elements": AttentionCase(rate=0.5, first_sample=2**32 // (37 * 37 * 2)),
+    "everything": AttentionCase(batch=2, queries=40, keys=90, offset=45, window=50, masked=True, rate=0.1),
+}
+CASES = PLAIN | EXTRAS
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference(backend, name, dtype):
+    check_attention(backend, CASES[name], dtype)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT64, FLOAT16], ids=str)
+def test_other_types(backend, dtype):
+    check_attention(backend, CASES["everything"], dtype)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_widest_heads(backend, dtype):
+    check_attention(backend, AttentionCase(group=1, width=256, value_width=200), dtype)
+
+
+@pytest.mark.parametrize("empty", ["batch", "queries", "keys", "heads", "group", "width", "value_width"])
+def test_empty_shards(backend, empty):
+    check_attention(backend, replace(CASES["everything"], **{empty: 0}), FLOAT32)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_views_of_a_fused_tensor(backend, dtype):
+    def place(grad, q, k, v):
+        fused = backend.from_host(np.concatenate([q, k[:, :, :, None], v[:, :, :, None]], axis=3))
+        return backend.from_host(grad), fused[:, :, :, :-2], fused[:, :, :, -2], fused[:, :, :, -1]
+
+    check_attention(backend, CASES["grouped heads"], dtype, place)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_transposed_reversed_and_misaligned_views(backend, dtype):
+    def place(grad, q, k, v):
+        padded = np.concatenate([k[..., :1], k, k[..., :7]], axis=-1)
+        return (
+            backend.from_host(grad.T).T,
+            backend.from_host(q[:, ::-1])[:, ::-1],
+            backend.from_host(padded)[..., 1:-7],
+            backend.from_host(v.swapaxes(1, 2)).swapaxes(1, 2),
+        )
+
+    check_attention(backend, CASES["grouped heads"], dtype, place)
+
+
+def test_large_scores_do_not_overflow(backend):
+    case = AttentionCase()
+    grad, q, k, v, _ = case.draw(FLOAT64)
+    attributes = case.attributes | {"scale": -300.0}
+    out, _ = backend.kernels["attention"](*map(backend.from_host, (q, k, v, SEED)), **attributes)
+    assert_close(backend.to_host(out), attention_reference(grad, q, k, v, None, **attributes)[0], FLOAT64)
+
+
+def test_the_reference_gradients_match_finite_differences():
+    case = CASES["everything"]
+    grad, *inputs, mask = case.draw(FLOAT64)
+    gradients = attention_reference(grad, *inputs, mask, **case.attributes)[2:]
+    for which, gradient in enumerate(gradients):
+        step = 1e-6 * np.random.default_rng(which).standard_normal(gradient.shape)
+        moved = ([x + sign * step if i == which else x for i, x in enumerate(inputs)] for sign in (1, -1))
+        above, below = (np.vdot(grad, attention_reference(grad, *x, mask, **case.attributes)[0]) for x in moved)
+        assert (above - below) / 2 == pytest.approx(np.vdot(gradient, step), rel=1e-6)
+
+
+def test_numpy_never_stores_the_scores():
+    case = AttentionCase(queries=2048, keys=2048, heads=3, group=1, width=4, value_width=4)
+    grad, q, k, v, _ = case.draw(FLOAT32)
+    tracemalloc.start()
+    forward = twin.attention(q, k, v, SEED, **case.attributes)
+    twin.attention_backward(grad, q, k, v, *forward, SEED, **case.attributes)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2048 * 2048 * 4 / 2
