@@ -1,0 +1,63 @@
+"""Checks of the numbers that users give, with messages that name the value."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from mesh.errors import InputError
+
+MAX_DEVICES = 2**20
+_MAX_INT64 = 2**63 - 1
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b", re.IGNORECASE)
+
+
+def whole_number(value: Any, what: str, least: int, most: int = _MAX_INT64) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+        bounds = f"of at least {least:,}" if most == _MAX_INT64 else f"from {least:,} to {most:,}"
+        raise InputError(f"{what} must be a whole number {bounds}, not {value!r}.")
+    return operator.index(value)
+
+
+def whole_numbers(values: Any, what: str, least: int) -> tuple[int, ...]:
+    """`values` as Python ints, each checked; `what` names one of them."""
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        raise InputError(f"Expected a list in which {what} is a whole number, not {values!r}.")
+    items = tuple(values.tolist() if hasattr(values, "tolist") else values)
+    # Meshes of thousands of ranks are made inside the search, so the usual case avoids a Python loop.
+    if set(map(type, items)) == {int} and least <= min(items) and max(items) <= _MAX_INT64:
+        return items
+    return tuple(whole_number(item, what.capitalize(), least) for item in items)
+
+
+def real_number(value: Any, what: str, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+        raise InputError(f"{what} must be a number from {least:g} to {most:g}, not {value!r}.")
+    return float(value)
+
+
+def refuse_repeats(values: Sequence[Hashable], what: str) -> None:
+    if len(set(values)) != len(values):
+        repeated, _ = Counter(values).most_common(1)[0]
+        raise InputError(f"{what} {repeated!r} is repeated. List each one once.")
+
+
+def memory_size(size: Any) -> int:
+    """Bytes of device memory, from a number of bytes or from text such as "60GiB" or "80 GB"."""
+    count = size
+    if isinstance(size, str):
+        text = size.strip()
+        match = _SIZE.fullmatch(f"{text}B" if text.isdigit() else text)
+        if match is None:
+            raise InputError(f"Cannot read the memory size {size!r}. Write it like 60GiB or 80GB.")
+        number, prefix, binary = match.groups()
+        count = int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
+    if isinstance(count, bool) or not isinstance(count, Real) or not 2**10 <= float(count) <= 2**50:
+        raise InputError(
+            f"A device's memory must be from 1 KiB to 1,024 TiB, not {size!r}. "
+            "A bare number counts bytes; write a unit, as in 60GiB."
+        )
+    return int(float(count))

@@ -1,0 +1,57 @@
+"""The packages depend on each other in one direction, and heavy libraries load only when used."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "mesh": set(),
+    "strategy": {"mesh"},
+    "cuda_kernels": {"mesh"},
+    "planner": {"mesh", "strategy", "cuda_kernels"},
+}
+OURS = {*MAY_IMPORT, "benchmarks", "examples", "support", "tests"}
+HEAVY = {"torch", "cupy", "scipy", "numba", "transformers", "huggingface_hub", "tokenizers"}
+
+
+def imported_packages(source):
+    """The top-level names that the source imports, inside functions too."""
+    modules = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            modules.append(node.module)
+    return {module.partition(".")[0] for module in modules}
+
+
+def modules_loaded_by(package):
+    script = f"import sys, {package}; print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    return set(result.stdout.split())
+
+
+def test_the_scan_sees_every_form_of_import():
+    source = "import a.b, c\nfrom . import d\ndef f():\n    from e.g import h\n"
+    assert imported_packages(source) == {"a", "c", "e"}
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_a_package_imports_only_those_below_it(package):
+    files = sorted((ROOT / package).rglob("*.py"))
+    forbidden = OURS - MAY_IMPORT[package] - {package}
+    found = {str(file.relative_to(ROOT)): imported_packages(file.read_text("utf-8")) & forbidden for file in files}
+    assert files
+    assert {file: names for file, names in found.items() if names} == {}
+
+
+def test_importing_planner_loads_no_heavy_library():
+    assert modules_loaded_by("planner") & HEAVY == set()
+
+
+def test_importing_mesh_does_not_load_protobuf():
+    assert "google.protobuf" not in modules_loaded_by("mesh")
