@@ -1,0 +1,132 @@
+"""The cost graph: nodes that each take one choice, with tables that price choices and pairs of choices."""
+
+from collections.abc import Hashable, Mapping
+from math import fsum
+from typing import Any, NamedTuple
+
+import networkx as nx
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from mesh.errors import InputError
+
+Array = NDArray[Any]
+Scope = tuple[int, ...]
+
+
+class Listing(NamedTuple):
+    """A graph with its nodes numbered. Term `i` prices the nodes `scopes[i]` by the table `tables[table_of[i]]`."""
+
+    keys: list[Hashable]
+    sizes: tuple[int, ...]
+    scopes: tuple[Scope, ...]
+    table_of: tuple[int, ...]
+    tables: list[tuple[Array, Array | None]]  # (cost, usage), each pair of array objects once
+
+
+class CostGraph:
+    """Nodes and edges of `graph` carry `cost` and `usage`; an edge's `ends` names the nodes of its rows and columns.
+
+    Tables are kept by reference and never changed. Pass equal tables as one object, and they are worked on once.
+    """
+
+    def __init__(self) -> None:
+        self.graph: nx.Graph[Any] = nx.Graph()
+        # Sums, transposes and diagonals of shared tables stay shared. An entry holds its operands, to keep their ids.
+        self._derived: dict[tuple[Any, ...], tuple[Array, ...]] = {}
+
+    def add_node(self, key: Hashable, cost: ArrayLike, usage: ArrayLike | None = None) -> None:
+        """Price each choice of `key`, on top of what it costs already."""
+        cost, usage = np.asarray(cost), None if usage is None else np.asarray(usage)
+        if key in self.graph and (held := self.graph.nodes[key]):
+            self._add_to(held, cost, usage, (key,))
+        else:
+            self.graph.add_node(key, cost=cost, usage=usage)
+
+    def add_edge(self, u: Hashable, v: Hashable, cost: ArrayLike, usage: ArrayLike | None = None) -> None:
+        """Price each pair of a choice of `u` (rows) and a choice of `v` (columns), on top of what it costs already."""
+        cost, usage = np.asarray(cost), None if usage is None else np.asarray(usage)
+        if cost.ndim < 2 or (u == v and cost.shape[0] != cost.shape[1]):
+            raise InputError(f"The cost of {_name((u, v))} has shape {cost.shape}. Give one entry per pair of choices.")
+        if u == v:
+            self.add_node(u, self._view("ii...->i...", cost), None if usage is None else self._view("ii->i", usage))
+        elif (held := self.graph.get_edge_data(u, v)) is None:
+            self.graph.add_edge(u, v, cost=cost, usage=usage, ends=(u, v))
+        elif held["ends"][0] == u:
+            self._add_to(held, cost, usage, (u, v))
+        else:
+            self.add_edge(v, u, self._view("ij...->ji...", cost), None if usage is None else self._view("ji", usage))
+
+    def evaluate(self, choices: Mapping[Any, int]) -> tuple[float, float]:
+        """The total cost and usage of one choice per node."""
+        for key, data in self.graph.nodes(data=True):
+            if not 0 <= choices.get(key, -1) < _size(key, data):
+                raise InputError(f"Give {_name((key,))} a choice from 0 to {_size(key, data) - 1}.")
+        cells: list[tuple[dict[str, Any], Any]] = [(data, choices[key]) for key, data in self.graph.nodes(data=True)]
+        cells += [(data, tuple(choices[end] for end in data["ends"])) for _, _, data in self.graph.edges(data=True)]
+        return (
+            fsum(data["cost"][cell] for data, cell in cells),
+            fsum(data["usage"][cell] for data, cell in cells if data["usage"] is not None),
+        )
+
+    def listing(self, batch_axes: int = 0) -> Listing:
+        """Number the nodes in the order they were added, and check that the tables' shapes agree."""
+        nodes = list(self.graph.nodes(data=True))
+        keys = [key for key, _ in nodes]
+        number = {key: index for index, key in enumerate(keys)}
+        sizes = tuple([_size(key, data) for key, data in nodes])
+        terms: list[tuple[Scope, dict[str, Any]]] = [((index,), data) for index, (_, data) in enumerate(nodes)]
+        terms += [
+            ((number[key], number[other]), data)
+            for key, neighbours in self.graph.adjacency()
+            for other, data in neighbours.items()
+            if data["ends"][0] == key
+        ]
+        seen: dict[tuple[int, ...], int] = {}
+        tables: list[tuple[Array, Array | None]] = []
+        table_of = []
+        for scope, data in terms:
+            cost, usage = data["cost"], data["usage"]
+            table = seen.setdefault((id(cost), id(usage), len(scope), sizes[scope[0]], sizes[scope[-1]]), len(seen))
+            table_of.append(table)
+            if table == len(tables):
+                _check_shape([keys[i] for i in scope], tuple([sizes[i] for i in scope]), batch_axes, cost, usage)
+                tables.append((cost, usage))
+        return Listing(keys, sizes, tuple([scope for scope, _ in terms]), tuple(table_of), tables)
+
+    def _add_to(self, held: dict[str, Any], cost: Array, usage: Array | None, ends: tuple[Hashable, ...]) -> None:
+        for field, table in (("cost", cost), ("usage", usage)):
+            if table is None:
+                continue
+            if (before := held[field]) is not None:
+                if before.ndim != table.ndim or before.shape[: len(ends)] != table.shape[: len(ends)]:
+                    raise InputError(
+                        f"The {field} of {_name(ends)} has shape {before.shape}, so {table.shape} cannot be added."
+                    )
+                if (key := (id(before), id(table))) not in self._derived:
+                    self._derived[key] = (before + table, before, table)
+                table = self._derived[key][0]
+            held[field] = table
+
+    def _view(self, subscripts: str, table: Array) -> Array:
+        if (key := (subscripts, id(table))) not in self._derived:
+            self._derived[key] = (np.einsum(subscripts, table), table)
+        return self._derived[key][0]
+
+
+def _name(ends: Any) -> str:
+    return f"node {ends[0]!r}" if len(ends) == 1 else f"the edge from {ends[0]!r} to {ends[1]!r}"
+
+
+def _size(key: Hashable, data: dict[str, Any]) -> int:
+    if not data or not data["cost"].ndim or not len(data["cost"]):
+        raise InputError(f"Node {key!r} has no choices. Call add_node with one cost per choice.")
+    return len(data["cost"])
+
+
+def _check_shape(ends: list[Hashable], shape: Scope, batch_axes: int, cost: Array, usage: Array | None) -> None:
+    if cost.shape[: len(shape)] != shape or cost.ndim != len(shape) + batch_axes:
+        wanted = f"{shape} and then a batch axis" if batch_axes else f"{shape}"
+        raise InputError(f"The cost of {_name(ends)} has shape {cost.shape}. It needs the shape {wanted}.")
+    if usage is not None and usage.shape != shape:
+        raise InputError(f"The usage of {_name(ends)} has shape {usage.shape}. It needs the shape {shape}.")

@@ -1,0 +1,96 @@
+"""A cost graph as flat arrays: the form that the search works on."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from math import fsum, inf
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mesh.errors import InputError
+from planner.solver.graph import Array, Listing, Scope
+
+
+class Assignment(NamedTuple):
+    choices: Array
+    cost: float
+    usage: float
+
+
+class Problem:
+    """Term `i` prices the nodes `scopes[i]` by table `table_of[i]`. The tables lie end to end in `cost` and `usage`."""
+
+    def __init__(
+        self,
+        sizes: tuple[int, ...],
+        scopes: tuple[Scope, ...],
+        table_of: tuple[int, ...],
+        tables: Sequence[tuple[Array, Array | None]],
+    ) -> None:
+        self.sizes, self.scopes, self.table_of = sizes, scopes, table_of
+        self.shapes = tuple([cost.shape for cost, _ in tables])
+        self.starts = list(accumulate((cost.size for cost, _ in tables), initial=0))
+        self.cost, self.usage = np.empty(self.starts[-1]), np.zeros(self.starts[-1])
+        for (cost, usage), start in zip(tables, self.starts, strict=False):
+            self.cost[start : start + cost.size] = cost.ravel()
+            if usage is not None:
+                self.usage[start : start + cost.size] = usage.ravel()
+        # Every term is read as a matrix. One on a single node has that node at both ends, and rows of length zero.
+        self.row_node = np.array([scope[0] for scope in scopes], np.intp)
+        self.column_node = np.array([scope[-1] for scope in scopes], np.intp)
+        self._row_length = np.array(sizes, np.intp)[self.column_node] * (self.row_node != self.column_node)
+        self._term_start = np.array(self.starts)[list(table_of)]
+
+    @classmethod
+    def from_listing(cls, listing: Listing) -> Self:
+        problem = cls(listing.sizes, listing.scopes, listing.table_of, listing.tables)
+        for valid, rule in (
+            (problem.cost >= 0, "Costs must be zero or more; use inf to forbid a choice."),
+            (np.isfinite(problem.usage), "Usage must be finite; forbid a choice through its cost."),
+        ):
+            if not valid.all():
+                table = int(np.searchsorted(problem.starts, valid.argmin(), side="right")) - 1
+                ends = " and ".join(repr(listing.keys[node]) for node in listing.scopes[listing.table_of.index(table)])
+                raise InputError(f"The table of {ends} has a bad entry. {rule}")
+        return problem
+
+    def tables(self, entries: Array) -> list[Array]:
+        """Cut an array whose first axis is laid out like `cost` into one view per table."""
+        return [
+            entries[start:stop].reshape(shape + entries.shape[1:])
+            for shape, start, stop in zip(self.shapes, self.starts, self.starts[1:], strict=False)
+        ]
+
+    def priced(self, prices: Iterable[float]) -> list[Array]:
+        """Each table as `cost + price * usage`, with a last axis of prices. Infinity counts usage alone."""
+        columns = [
+            self.cost + price * self.usage if price < inf else np.where(self.cost < inf, self.usage, inf)
+            for price in prices
+        ]
+        return self.tables(np.stack(columns, -1))
+
+    def entries(self, choices: Array) -> Array:
+        """Where each term's price under `choices` lies in `cost` and `usage`."""
+        found: Array = self._term_start + choices[self.row_node] * self._row_length + choices[self.column_node]
+        return found
+
+    def evaluate(self, choices: Array) -> Assignment:
+        """Exactly rounded sums, so that whether an assignment fits never depends on the order of addition."""
+        entries = self.entries(choices)
+        return Assignment(choices, fsum(self.cost[entries].tolist()), fsum(self.usage[entries].tolist()))
+
+    def conditioned(self, fixed: Mapping[int, int], ceiling: float) -> "Problem":
+        """Leave each `fixed` node one choice, cut its edges, and let a forbidden entry cost `ceiling`."""
+        costs, usages = self.tables(np.minimum(self.cost, ceiling)), self.tables(self.usage)
+        slices: dict[tuple[int, tuple[int | None, ...]], int] = {}
+        tables: list[tuple[Array, Array]] = []
+        scopes, table_of = [], []
+        for scope, table in zip(self.scopes, self.table_of, strict=True):
+            held = tuple([fixed.get(node) for node in scope])
+            scopes.append(tuple([node for node in scope if node not in fixed]) or scope[:1])
+            table_of.append(slices.setdefault((table, held), len(slices)))
+            if len(tables) < len(slices):
+                index = tuple([slice(None) if choice is None else choice for choice in held])
+                tables.append((np.atleast_1d(costs[table][index]), np.atleast_1d(usages[table][index])))
+        sizes = tuple([1 if node in fixed else size for node, size in enumerate(self.sizes)])
+        return Problem(sizes, tuple(scopes), tuple(table_of), tables)
