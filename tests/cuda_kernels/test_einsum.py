@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from support.dense import assert_close
 
 from cuda_kernels.contraction import plan_contraction
 from cuda_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from cuda_kernels.gpu import einsum as cuda_einsum
 from mesh.errors import InputError
+from support.dense import assert_close
 
 
 def random_view(backend, rng, shape, dtype):
@@ -31,9 +32,11 @@ def random_view(backend, rng, shape, dtype):
     + [(BFLOAT16, FLOAT32), (FLOAT16, FLOAT32), (FLOAT32, FLOAT64), (BFLOAT16, FLOAT64)],
     ids=str,
 )
-def test_random_contractions_of_random_views(backend, source, result):
-    rng = np.random.default_rng(1)
-    for _ in range(100):
+@pytest.mark.parametrize("padding_from", [1, 256])
+def test_random_contractions_of_random_views(backend, monkeypatch, source, result, padding_from):
+    monkeypatch.setattr(cuda_einsum, "PADDING_PAYS_FROM", padding_from)
+    rng = np.random.default_rng(padding_from)
+    for _ in range(60):
         sizes = {
             x: int(rng.choice([0, 1, 2, 3, 5, 8], p=[0.02, 0.18, *[0.2] * 4])) for x in "abcdef"[: rng.integers(7)]
         }
@@ -57,6 +60,18 @@ def test_long_sums_keep_float32_precision(backend, source, result):
         backend.from_host(a), backend.from_host(b), subscripts="bsi,bso->io", dtype=result
     )
     assert_close(backend.to_host(actual), np.tensordot(a.astype(float), b.astype(float), ((0, 1), (0, 1))), result)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "result"), [("sh,vh->sv", BFLOAT16), ("sv,vh->sh", BFLOAT16), ("sv,sh->hv", FLOAT32)]
+)
+def test_an_odd_vocabulary(backend, subscripts, result):
+    rng, sizes = np.random.default_rng(3), {"s": 264, "h": 256, "v": 2051}
+    a, b = (rng.standard_normal([sizes[x] for x in term]).astype(BFLOAT16) for term in subscripts[:5].split(","))
+    actual = backend.kernels["einsum"](backend.from_host(a), backend.from_host(b), subscripts=subscripts, dtype=result)
+    assert_close(
+        backend.to_host(actual), np.einsum(subscripts, a.astype(float), b.astype(float), optimize=True), result
+    )
 
 
 @pytest.mark.parametrize(
