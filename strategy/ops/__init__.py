@@ -1,0 +1,27 @@
+"""Every op that a graph can hold, by name."""
+
+from strategy.ops.base import Op, Signature
+from strategy.ops.contractions import Einsum, Extreme, Sum
+from strategy.ops.elementwise import FUNCTIONS
+from strategy.ops.indexing import Concatenate, Embedding, Regroup, Slice
+from strategy.ops.layers import Attention, CrossEntropy, Dropout, Norm, Rotary, Softmax
+
+OPS: dict[str, Op] = {
+    **FUNCTIONS,
+    "einsum": Einsum(),
+    "sum": Sum(),
+    "max": Extreme("max"),
+    "min": Extreme("min"),
+    "slice": Slice(),
+    "concatenate": Concatenate(),
+    "regroup": Regroup(),
+    "embedding": Embedding(),
+    "softmax": Softmax(),
+    "norm": Norm(),
+    "rotary": Rotary(),
+    "dropout": Dropout(),
+    "attention": Attention(),
+    "cross_entropy": CrossEntropy(),
+}
+
+__all__ = ["OPS", "Op", "Signature"]

@@ -1,0 +1,129 @@
+"""An op's factor rule, and the layouts that follow from giving each mesh axis to a factor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import NamedTuple
+
+from strategy.graph import Dims, Graph, Node, Shape
+from strategy.layout import Layout
+from strategy.ops.base import Label, Signature
+
+# A choice holds one entry for each mesh axis: the index of the factor that the axis splits, or one of these.
+Choice = tuple[int, ...]
+UNUSED = -1  # every rank on the axis does the same work
+DEFERRED = -2  # as UNUSED, but partial gradients pass through and are added up later
+PASSING = -3  # PASSING - i: partial sums pass through the op's i-th group of linear inputs
+
+
+class Kind(Enum):
+    FREE = "free"
+    REDUCED = "reduced"
+    EXCHANGED = "exchanged"
+    WHOLE = "whole"
+
+
+class Port(NamedTuple):
+    """Where an op meets a tensor: the layout of the value, and the layout of its gradient."""
+
+    value: Layout
+    gradient: Layout
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`inputs` and `output` give the rule's factor at each position of each tensor."""
+
+    sizes: Shape
+    kinds: tuple[Kind, ...]
+    inputs: tuple[tuple[int, ...], ...]
+    output: tuple[int, ...]
+    linear: tuple[tuple[int, ...], ...] = ()
+
+    @staticmethod
+    def identity(factors: Shape) -> Rule:
+        """The rule of a place where a tensor rests between ops."""
+        positions = tuple(range(len(factors)))
+        return Rule(factors, (Kind.FREE,) * len(factors), (positions,), positions)
+
+    @cached_property
+    def splittable(self) -> tuple[int, ...]:
+        return tuple(factor for factor, kind in enumerate(self.kinds) if kind is not Kind.WHOLE)
+
+    @property
+    def entries(self) -> tuple[int, ...]:
+        """Everything that one mesh axis can be given to."""
+        return (*self.splittable, UNUSED, DEFERRED, *(PASSING - group for group in range(len(self.linear))))
+
+    def layout(self, factors: Sequence[int], choice: Choice) -> Layout:
+        return Layout(tuple(tuple(axis for axis, entry in enumerate(choice) if entry == one) for one in factors))
+
+    def input_port(self, operand: int, choice: Choice) -> Port:
+        factors = self.inputs[operand]
+        value, gradient = [], []
+        for axis, entry in enumerate(choice):
+            if entry <= PASSING and operand in self.linear[PASSING - entry]:
+                value.append(axis)
+            elif entry != UNUSED and entry not in factors:
+                gradient.append(axis)
+        splits = self.layout(factors, choice).splits
+        return Port(Layout(splits, tuple(value)), Layout(splits, tuple(gradient)))
+
+    def output_port(self, choice: Choice) -> Port:
+        value = tuple(
+            axis
+            for axis, entry in enumerate(choice)
+            if entry <= PASSING or (entry >= 0 and self.kinds[entry] is Kind.REDUCED)
+        )
+        gradient = tuple(axis for axis, entry in enumerate(choice) if entry == DEFERRED)
+        splits = self.layout(self.output, choice).splits
+        return Port(Layout(splits, value), Layout(splits, gradient))
+
+
+def resting_port(choice: Choice, factors: int) -> Port:
+    """The port of `Rule.identity` under a choice."""
+    return Rule.identity((0,) * factors).output_port(choice)
+
+
+def resting_choice(port: Port, mesh_rank: int) -> Choice:
+    """The choice of `Rule.identity` that gives this port."""
+    entries = {axis: factor for factor, axes in enumerate(port.value.splits) for axis in axes}
+    return tuple(entries.get(axis, DEFERRED if axis in port.gradient.partial else UNUSED) for axis in range(mesh_rank))
+
+
+def factor_rule(graph: Graph, node: Node, signature: Signature) -> tuple[Rule, tuple[Dims, ...]]:
+    """The node's rule, and the dimensions of its inputs and output as products of the rule's factors."""
+    numbers: dict[tuple[Label, int], int] = {}
+    sizes: list[int] = []
+    kinds: list[Kind] = []
+    terms = [
+        *((operand.tensor, operand.axes) for operand in node.inputs),
+        (node.output, graph.tensors[node.output].axes),
+    ]
+    stored, viewed = [], []
+    for (tensor, axes), labels in zip(terms, [*signature.inputs, signature.output], strict=True):
+        factors = graph.tensors[tensor].factors
+        at: dict[int, int] = {}
+        for label, positions in zip(labels, axes, strict=True):
+            for depth, position in enumerate(positions):
+                at[position] = numbers.setdefault((label, depth), len(numbers))
+                if at[position] == len(sizes):
+                    sizes.append(factors[position])
+                    kinds.append(_kind(signature, label, depth))
+                elif sizes[at[position]] != factors[position]:
+                    raise ValueError(f"the operands of {node.name} disagree on the factors of a dimension")
+        stored.append(tuple(at[position] for position in range(len(factors))))
+        viewed.append(tuple(tuple(at[position] for position in positions) for positions in axes))
+    linear = tuple(tuple(group) for group in signature.linear)
+    return Rule(tuple(sizes), tuple(kinds), tuple(stored[:-1]), stored[-1], linear), tuple(viewed)
+
+
+def _kind(signature: Signature, label: Label, depth: int) -> Kind:
+    if label in list(signature.whole) or (depth and label in list(signature.contiguous)):
+        return Kind.WHOLE
+    if label in list(signature.exchanged):
+        return Kind.EXCHANGED
+    return Kind.FREE if label in list(signature.output) else Kind.REDUCED
