@@ -1,12 +1,17 @@
 import tracemalloc
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
-from support.dense import SEED, AttentionCase, assert_close, attention_reference, check_attention
 
+from cuda_kernels import launch
 from cuda_kernels.cpu import attention as twin
 from cuda_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from cuda_kernels.gpu import tiled_attention
+from mesh.errors import InputError
+from support.dense import SEED, AttentionCase, assert_close, attention_reference, check_attention
+from support.emulator import emulated_backends
 
 PLAIN = {
     "one element": AttentionCase(queries=1, keys=1, group=1),
@@ -21,9 +26,9 @@ PLAIN = {
     "odd widths": AttentionCase(width=5, value_width=11),
 }
 EXTRAS = {
+    "padding of whole tiles": AttentionCase(causal=False, queries=9, keys=330, masked=True),
     "padding": AttentionCase(batch=2, queries=70, keys=70, group=1, masked=True),
     "dropout": AttentionCase(batch=2, heads=2, queries=21, keys=21, rate=0.25),
-    "dropout past 2**32 elements": AttentionCase(rate=0.5, first_sample=2**32 // (37 * 37 * 2)),
     "everything": AttentionCase(batch=2, queries=40, keys=90, offset=45, window=50, masked=True, rate=0.1),
 }
 CASES = PLAIN | EXTRAS
@@ -36,8 +41,16 @@ def test_matches_the_reference(backend, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [FLOAT64, FLOAT16], ids=str)
-def test_other_types(backend, dtype):
-    check_attention(backend, CASES["everything"], dtype)
+def test_other_types_with_dropout_indices_across_2_to_the_32(backend, dtype):
+    check_attention(backend, replace(CASES["everything"], first_sample=2**32 // (85 * 2 * 90) - 1), dtype)
+
+
+def test_16_bit_types_without_tensor_cores(backend, monkeypatch):
+    def as_for_volta(file, name, *template):
+        return launch.generated_kernel(f'#define WITHOUT_TENSOR_CORES\n#include "{file}"', name, *template)
+
+    monkeypatch.setattr(launch, "kernel", as_for_volta)
+    check_attention(backend, CASES["everything"], FLOAT16)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
@@ -79,6 +92,21 @@ def test_large_scores_do_not_overflow(backend):
     attributes = case.attributes | {"scale": -300.0}
     out, _ = backend.kernels["attention"](*map(backend.from_host, (q, k, v, SEED)), **attributes)
     assert_close(backend.to_host(out), attention_reference(grad, q, k, v, None, **attributes)[0], FLOAT64)
+
+
+def test_heads_too_wide_for_cuda_are_refused():
+    (backend,) = emulated_backends(1)
+    with pytest.raises(InputError, match="up to 256 wide"):
+        check_attention(backend, AttentionCase(width=257), FLOAT32)
+
+
+@pytest.mark.parametrize(("architecture", "kibibytes"), [(70, 96), (80, 163), (89, 99), (90, 227)])
+@pytest.mark.parametrize("kernel", ["attention", "query_gradients", "key_gradients"])
+def test_tiles_fit_each_architecture(kernel, architecture, kibibytes):
+    for dtype, width in product([FLOAT32, BFLOAT16], range(16, 257, 16)):
+        assert tiled_attention.fit_tiling(kernel, dtype, width, architecture)[1] <= 1024 * kibibytes
+    with pytest.raises(InputError, match="too little shared memory"):
+        tiled_attention.fit_tiling(kernel, FLOAT64, 256, 75)
 
 
 def test_the_reference_gradients_match_finite_differences():

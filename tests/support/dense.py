@@ -57,6 +57,7 @@ class AttentionCase:
         if self.masked:
             mask = rng.random((self.batch, self.keys)) < 0.7
             mask[:1, : self.keys // 2] = False
+            mask[:, -self.keys // 3 :] = True
         return *(rng.standard_normal(shape).astype(dtype) for shape in shapes), mask
 
 
