@@ -1,0 +1,113 @@
+"""Seconds for one kernel, collective or transfer.
+
+Every numeric argument, and every field of a Link, may be an array; they broadcast together. `efficiency` replaces the
+fitted constants, and is how they are fitted. docs/prices.md derives the formulas.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mesh import GPU, InputError
+from mesh.errors import suggest
+from planner.cost.efficiencies import KERNELS, NCCL, KernelEfficiency, NetworkEfficiency
+from planner.cost.links import Link, Numbers
+
+Seconds: TypeAlias = NDArray[np.float64]
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+_LARGEST_RING_BEFORE_SWITCH = 4
+
+
+def matmul_seconds(
+    gpu: GPU, dtype: str, batch: Numbers, m: Numbers, n: Numbers, k: Numbers, efficiency: KernelEfficiency | None = None
+) -> Seconds:
+    """`batch` products [m, k] × [k, n] in one kernel."""
+    fit = efficiency or KERNELS[gpu.generation]
+    peak = gpu.peak_flops(dtype)
+    batch, m, n, k = _floats(batch, m, n, k)
+    outputs = batch * m * n
+    # Libraries give a small product smaller tiles or split its k, so it never idles more than half the device.
+    idle = np.minimum(outputs, fit.idle_outputs * gpu.multiprocessors)
+    depth = k + fit.tile_overhead * peak / gpu.peak_flops("float16")  # a slower type hides the overhead better
+    arithmetic = (outputs + idle) * depth * (2 / (peak * fit.matmul * fit.sustained))
+    memory = (outputs + batch * k * (m + n)) * (_ITEM_BYTES[dtype] / (gpu.memory_bandwidth * fit.matmul_memory))
+    return _seconds(fit.launch_seconds + np.maximum(arithmetic, memory))
+
+
+def attention_seconds(
+    gpu: GPU,
+    dtype: str,
+    flops: Numbers,
+    rows: Numbers,
+    moved_bytes: Numbers,
+    efficiency: KernelEfficiency | None = None,
+) -> Seconds:
+    """One fused forward or backward call. `flops` leaves out masked scores; `rows` is batch × heads × queries."""
+    fit = efficiency or KERNELS[gpu.generation]
+    flops, rows, moved_bytes = _floats(flops, rows, moved_bytes)
+    per_row = flops / np.maximum(rows, 1) + fit.row_overhead
+    rate = gpu.peak_flops(dtype) * fit.attention * fit.sustained
+    # Rows are the only source of parallelism. At worst, one multiprocessor works and the others wait.
+    idle = np.minimum(rows, fit.idle_rows) * gpu.multiprocessors
+    arithmetic = fit.launch_seconds + (rows + idle) * per_row / rate
+    return _seconds(np.maximum(arithmetic, streaming_seconds(gpu, moved_bytes, fit)))
+
+
+def streaming_seconds(gpu: GPU, moved_bytes: Numbers, efficiency: KernelEfficiency | None = None) -> Seconds:
+    """One memory-bound kernel that reads and writes `moved_bytes` in all."""
+    fit = efficiency or KERNELS[gpu.generation]
+    (moved_bytes,) = _floats(moved_bytes)
+    return _seconds(fit.launch_seconds + moved_bytes / (gpu.memory_bandwidth * fit.streaming))
+
+
+def collective_seconds(kind: str, bytes: Numbers, link: Link, efficiency: NetworkEfficiency = NCCL) -> Seconds:
+    """One collective, with every group of the link running it at once.
+
+    As in nccl-tests, `bytes` is each rank's buffer for all-reduce and all-to-all, the whole output for all-gather, and
+    the whole input for reduce-scatter.
+    """
+    if kind not in COLLECTIVES:
+        raise InputError(f"Unknown collective {kind!r}. {suggest(kind, COLLECTIVES)}")
+    ranks, nodes, local, own = link.ranks, link.nodes, link.most_per_node, efficiency.own_piece
+    ring, tree = (local - 1) * efficiency.link_hop_seconds, np.log2(nodes) * efficiency.network_hop_seconds
+    # Seconds per byte within a node and between nodes, at peak bandwidth.
+    if kind == "all_reduce":  # reduce-scatter in the node, all-reduce between nodes, all-gather in the node
+        in_switch = link.reduces_in_switch * (local > _LARGEST_RING_BEFORE_SWITCH)
+        speedup = 1 + in_switch * (efficiency.switch_speedup - 1)
+        inside = (2 * (local - 1) + own) / (local * link.link_bandwidth * speedup)
+        between = 2 * (nodes - 1) / (nodes * link.group_network)
+        ring, tree = 2 * ring, 2 * tree
+    elif kind == "all_to_all":  # every pair talks directly, so nothing is saved by sharing a node's traffic
+        inside = (local - 1 + own) / (ranks * link.link_bandwidth)
+        between = (ranks - link.fewest_per_node) / (ranks * link.device_network)
+    else:  # rings, which leave each node through the adapters of all the group's devices there
+        inside = (local - 1 + own) / (local * link.link_bandwidth)
+        between = (ranks - 1) / (ranks * link.group_network)
+    sending = _sending_seconds(bytes, inside, between, efficiency)
+    start = efficiency.launch_seconds + ring
+    return _seconds((start + tree + efficiency.pipeline_fill * np.sqrt(start * sending) + sending) * (ranks > 1))
+
+
+def transfer_seconds(bytes: Numbers, link: Link, efficiency: NetworkEfficiency = NCCL) -> Seconds:
+    """Every device of one stage sends `bytes` to its peer in another, all at once."""
+    hop = np.where(link.nodes > 1, efficiency.network_hop_seconds, efficiency.link_hop_seconds)
+    sending = _sending_seconds(bytes, 1 / link.link_bandwidth, 1 / link.device_network, efficiency)
+    return _seconds((efficiency.launch_seconds + hop + sending) * (link.ranks > 1))
+
+
+def _sending_seconds(size: Numbers, inside: Numbers, between: Numbers, efficiency: NetworkEfficiency) -> Numbers:
+    """Chunks flow through links and network together, so the slower of the two sets the pace."""
+    return size * np.maximum(inside / efficiency.link, between / efficiency.network)
+
+
+def _floats(*values: Numbers) -> list[Numbers]:
+    """Products of sizes overflow integer arrays. Scalars stay scalars, which are quicker than 0-d arrays."""
+    return [float(value) if isinstance(value, int | float) else np.asarray(value, dtype=np.float64) for value in values]
+
+
+def _seconds(value: Numbers) -> Seconds:
+    """NumPy makes a scalar argument's result a float64, which is both a float and usable as an array."""
+    return np.asarray(value, dtype=np.float64)[()]
