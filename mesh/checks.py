@@ -5,8 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from decimal import Decimal
-from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from mesh.errors import InputError
 
@@ -16,7 +17,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b", re.IGNORECA
 
 
 def whole_number(value: Any, what: str, least: int, most: int = _MAX_INT64) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+    if not hasattr(value, "__index__") or not _is_within(value, least, most):
         bounds = f"of at least {least:,}" if most == _MAX_INT64 else f"from {least:,} to {most:,}"
         raise InputError(f"{what} must be a whole number {bounds}, not {value!r}.")
     return operator.index(value)
@@ -34,7 +35,7 @@ def whole_numbers(values: Any, what: str, least: int) -> tuple[int, ...]:
 
 
 def real_number(value: Any, what: str, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+    if not _is_within(value, least, most):
         raise InputError(f"{what} must be a number from {least:g} to {most:g}, not {value!r}.")
     return float(value)
 
@@ -55,9 +56,15 @@ def memory_size(size: Any) -> int:
             raise InputError(f"Cannot read the memory size {size!r}. Write it like 60GiB or 80GB.")
         number, prefix, binary = match.groups()
         count = int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
-    if isinstance(count, bool) or not isinstance(count, Real) or not 2**10 <= float(count) <= 2**50:
+    if not _is_within(count, 2**10, 2**50):
         raise InputError(
             f"A device's memory must be from 1 KiB to 1,024 TiB, not {size!r}. "
             "A bare number counts bytes; write a unit, as in 60GiB."
         )
-    return int(float(count))
+    return int(count)
+
+
+def _is_within(value: Any, least: float, most: float) -> bool:
+    """False for NaN and for anything that is not a number."""
+    is_number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+    return is_number and bool(least <= value <= most)

@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mesh.checks import memory_size, real_number
+from mesh.checks import memory_size, real_number, whole_number
 from mesh.errors import InputError, suggest
 from mesh.hardware import GBPS, GPU, GPU_PRESETS, PRESET_NAMES, NodeGroup
 
@@ -26,7 +26,7 @@ def read_cluster(path: Path, make: Callable[[list[NodeGroup], float | None], T])
     """`make(groups, headroom)` on the file's contents, with the file named in any error."""
     try:
         table = _load(path)
-        version = table.get("version", FORMAT_VERSION)
+        version = whole_number(table.get("version", FORMAT_VERSION), "Its version", 1)
         if version != FORMAT_VERSION:
             raise InputError(f"Its format version is {version!r}, and this meshplan reads version {FORMAT_VERSION}.")
         _check_keys(table, ("version", "headroom", "groups"))
@@ -58,14 +58,15 @@ def _load(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
-        if len(text) > MAX_FILE_BYTES:
-            raise InputError("It is over 1 MiB, too large for a cluster file.")
-        return tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read this cluster file: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError("It is not UTF-8 text. Save it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    if len(text) > MAX_FILE_BYTES:
+        raise InputError("It is over 1 MiB, too large for a cluster file.")
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"It is not valid TOML: {error}.") from error
 
 
@@ -87,7 +88,11 @@ def _group(entry: dict[str, Any]) -> NodeGroup:
 def _gpu(entry: dict[str, Any]) -> GPU:
     """A preset with the entry's changes, or a GPU that the entry describes in full."""
     name = str(entry["gpu"]).strip()
-    values: dict[str, Any] = {key: entry[key] for key in ("generation", "multiprocessors") if key in entry}
+    values: dict[str, Any] = {}
+    if "generation" in entry:
+        values["generation"] = str(entry["generation"]).strip().lower()
+    if "multiprocessors" in entry:
+        values["multiprocessors"] = entry["multiprocessors"]
     if "memory" in entry:
         values["memory_bytes"] = memory_size(entry["memory"])
     for key, attribute in (("memory_gb_per_second", "memory_bandwidth"), ("link_gb_per_second", "link_bandwidth")):
@@ -123,7 +128,7 @@ def _gpu_lines(gpu: GPU) -> list[str]:
 
 # Units are converted in decimal, so that 91.6 is read as 91.6e12 and written back as 91.6.
 def _from_units(value: Any, unit: int, key: str) -> float:
-    return float(Decimal(repr(real_number(value, key, 0.001, 1e6))) * unit)
+    return float(Decimal(repr(real_number(value, key, 1e-6, 1e9))) * unit)
 
 
 def _in_units(value: float, unit: int) -> str:

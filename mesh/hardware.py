@@ -12,6 +12,7 @@ from mesh.errors import InputError, suggest
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 GBPS = 125_000_000  # bytes per second in a gigabit per second
+_LEAST_FLOPS = 1e6
 
 # The network that typically comes with each device of a generation, in Gb/s.
 _TYPICAL_GBPS = {"cpu": 10, "volta": 12.5, "ampere": 200, "ada": 25, "hopper": 400, "blackwell": 400}
@@ -106,9 +107,9 @@ def _checked_flops(name: str, flops: Mapping[str, float]) -> Mapping[str, float]
             raise InputError(f"Unknown dtype {dtype!r} in the rates of {name}. {suggest(str(dtype), DTYPES)}")
     if "float32" not in flops:
         raise InputError(f"{name} needs a float32 rate, from which missing rates follow.")
-    given = {dtype: real_number(rate, f"The {dtype} FLOP/s of {name}", 1e6, 1e19) for dtype, rate in flops.items()}
+    given = {dtype: real_number(flops[dtype], f"The {dtype} FLOP/s of {name}", _LEAST_FLOPS, 1e19) for dtype in flops}
     single = given["float32"]
-    return MappingProxyType(dict.fromkeys(DTYPES, single) | {"float64": single / 64} | given)
+    return MappingProxyType(dict.fromkeys(DTYPES, single) | {"float64": max(single / 64, _LEAST_FLOPS)} | given)
 
 
 def _data_sheet(

@@ -109,5 +109,5 @@ def _floats(*values: Numbers) -> list[Numbers]:
 
 
 def _seconds(value: Numbers) -> Seconds:
-    """NumPy makes a scalar argument's result a float64, which is both a float and usable as an array."""
+    """An array, or for scalar arguments a float64, which is a float."""
     return np.asarray(value, dtype=np.float64)[()]
