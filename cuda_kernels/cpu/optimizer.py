@@ -1,0 +1,103 @@
+"""Gradient norms and weight updates, over all of a rank's tensors in one call."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from cuda_kernels.cpu.blocks import HostArray, blocks
+
+
+def sum_of_squares(*arrays: HostArray) -> HostArray:
+    """float64[1]."""
+    total = np.zeros(1)
+    for array in arrays:
+        for block in blocks(array.shape):
+            values = array[block].astype(np.float64).reshape(-1)
+            total += values @ values
+    return total
+
+
+def _clip_scale(squared_norm: HostArray, max_norm: float | None) -> float:
+    if max_norm is None:
+        return 1.0
+    return float(np.minimum(1.0, max_norm / (math.sqrt(squared_norm[0]) + 1e-6)))
+
+
+def _updated_blocks(master: HostArray, copy: HostArray | None, *others: HostArray) -> Iterator[list[HostArray]]:
+    """Cache-sized parts of a master and its companions. What the caller leaves in the master goes to its copy."""
+    flat = [array.reshape(-1, copy=False) for array in (master, *others)]
+    for block in blocks((master.size,)):
+        yield [array[block] for array in flat]
+        if copy is not None:
+            copy.reshape(-1, copy=False)[block] = flat[0][block]
+
+
+def adamw(
+    masters: Sequence[HostArray],
+    gradients: Sequence[HostArray],
+    first_moments: Sequence[HostArray],
+    second_moments: Sequence[HostArray],
+    copies: Sequence[HostArray | None],
+    squared_norm: HostArray,
+    *,
+    decays: Sequence[float],
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: int,
+    max_norm: float | None,
+) -> None:
+    """`torch.optim.AdamW` after `clip_grad_norm_`, in place. `step` counts from 1; a copy receives the new weight."""
+    scale = _clip_scale(squared_norm, max_norm)
+    root_correction = math.sqrt(1 - beta2**step)
+    step_size = lr * root_correction / (1 - beta1**step)
+    for master, copy, decay, *others in zip(
+        masters, copies, decays, gradients, first_moments, second_moments, strict=True
+    ):
+        for weight, gradient, first, second in _updated_blocks(master, copy, *others):
+            clipped = gradient * scale
+            first *= beta1
+            first += clipped * (1 - beta1)
+            clipped *= clipped
+            clipped *= 1 - beta2
+            second *= beta2
+            second += clipped
+            change = np.sqrt(second, out=clipped)
+            change += eps * root_correction
+            np.divide(first, change, out=change)
+            change *= step_size
+            if decay:
+                weight *= 1 - lr * decay
+            weight -= change
+
+
+def sgd(
+    masters: Sequence[HostArray],
+    gradients: Sequence[HostArray],
+    velocities: Sequence[HostArray],
+    copies: Sequence[HostArray | None],
+    squared_norm: HostArray,
+    *,
+    decays: Sequence[float],
+    lr: float,
+    momentum: float,
+    max_norm: float | None,
+) -> None:
+    """`torch.optim.SGD` after `clip_grad_norm_`, in place. Velocities start at zero, and exist with momentum."""
+    scale = _clip_scale(squared_norm, max_norm)
+    states = [velocities] if momentum else []
+    for master, copy, decay, *others in zip(masters, copies, decays, gradients, *states, strict=True):
+        for weight, gradient, *state in _updated_blocks(master, copy, *others):
+            change = gradient * scale
+            if decay:
+                change += decay * weight
+            for velocity in state:
+                velocity *= momentum
+                velocity += change
+                change = velocity
+            weight -= lr * change
+
+
+KERNELS = {"sum_of_squares": sum_of_squares, "adamw": adamw, "sgd": sgd}

@@ -1,0 +1,61 @@
+"""Packing, unpacking and reducing shards."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from cuda_kernels.boxes import Boxes, Shape, box_shape, check_tiling, packed_range, packed_size
+from cuda_kernels.cpu.blocks import HostArray
+from cuda_kernels.dtypes import accumulator
+
+_OPERATIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def _pieces(array: HostArray, flat: HostArray, boxes: Boxes) -> Iterator[tuple[HostArray, HostArray]]:
+    """Each box, as a view of the array and as a view of the packed elements."""
+    at = 0
+    for box in boxes:
+        shape = box_shape(box)
+        index: Any = (*(slice(*bounds) for bounds in box), ...)  # the ellipsis keeps a 0-d view from being a scalar
+        yield array[index], flat[at : at + prod(shape)].reshape(shape)
+        at += prod(shape)
+
+
+def pack(x: HostArray, *, boxes: Boxes) -> HostArray:
+    """The boxes' elements, box after box, each row-major. A view of `x` where its layout allows."""
+    if x.flags.c_contiguous and (packed := packed_range(x.shape, boxes)):
+        return x.reshape(-1)[packed]
+    flat = np.empty(packed_size(x.shape, boxes), x.dtype)
+    for piece, packed_piece in _pieces(x, flat, boxes):
+        packed_piece[...] = piece
+    return flat
+
+
+def unpack(flat: HostArray, *, boxes: Boxes, shape: Shape) -> HostArray:
+    """The inverse of `pack`, for boxes that tile `shape`."""
+    check_tiling(shape, boxes, flat.size)
+    if packed_range(shape, boxes):
+        return flat.reshape(shape)
+    x = np.empty(shape, flat.dtype)
+    for piece, packed_piece in _pieces(x, flat, boxes):
+        piece[...] = packed_piece
+    return x
+
+
+def combine(*shards: HostArray, how: str) -> HostArray:
+    """The elementwise "sum", "max" or "min" of arrays of one shape and dtype, taken in order and rounded once."""
+    dtype = shards[0].dtype
+    total = shards[0].astype(accumulator(dtype, dtype), order="C")
+    for shard in shards[1:]:
+        _OPERATIONS[how](total, shard, out=total)
+    return total.astype(dtype, copy=False)
+
+
+def accumulate(total: HostArray, x: HostArray) -> None:
+    """`total += x`, where `x` may be narrower."""
+    np.add(total, x, out=total, dtype=accumulator(total.dtype, total.dtype), casting="unsafe")
+
+
+KERNELS = {"pack": pack, "unpack": unpack, "combine": combine, "accumulate": accumulate}
