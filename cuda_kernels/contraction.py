@@ -110,7 +110,7 @@ def _parse(subscripts: str, a_shape: Shape, b_shape: Shape) -> tuple[str, str, s
     sizes = dict(zip(a + b, a_shape + b_shape, strict=False))
     if tuple(map(sizes.get, a)) != a_shape or tuple(map(sizes.get, b)) != b_shape:
         raise InputError(
-            f"Shapes {a_shape} and {b_shape} do not fit {subscripts!r}. Give each axis a letter and each letter one size."
+            f"Shapes {a_shape} and {b_shape} do not fit {subscripts!r}. Give each axis a letter, of one size."
         )
     return a, b, out, sizes
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from cuda_kernels import launch
 from cuda_kernels.dtypes import BFLOAT16, FLOAT32, DType
+from cuda_kernels.gpu.elementwise import dense
 from cuda_kernels.gpu.tiled_attention import MAX_WIDTH, Attributes, in_aligned_rows
 from cuda_kernels.launch import Array, Extent
 
@@ -62,8 +63,8 @@ def backward(
     allocate = launch.empty if keys == k.shape[1] else launch.array_module().zeros
     dk, dv = allocate(k.shape, k.dtype), allocate(v.shape, v.dtype)
     # Some of cuDNN's kernels assume that the output and its gradient are laid out alike.
-    arrays = [*map(_readable, (q, k, v, launch.contiguous(out), launch.contiguous(grad))), dq, dk, dv]
-    if not _run(arrays, launch.contiguous(logsumexp), keys, given):
+    arrays = [*map(_readable, (q, k, v, dense(out), dense(grad))), dq, dk, dv]
+    if not _run(arrays, dense(logsumexp), keys, given):
         return None
     return dq, dk, dv
 
@@ -83,7 +84,7 @@ def _visible_keys(q: Array, v: Array, given: Attributes) -> int | None:
 def _readable(x: Array) -> Array:
     """cuDNN has one axis for a query's head and its place in the group."""
     if x.ndim == 5 and min(x.shape[2:4]) > 1 and x.strides[2] != x.shape[3] * x.strides[3]:
-        return x.copy(order="C")
+        return dense(x)
     return in_aligned_rows(x, x.shape[-1])
 
 
@@ -106,7 +107,7 @@ def _graph(
     causal: bool,
     window: int,
 ) -> _Graph | None:
-    """The forward graph for the shapes and strides of q, k, v and out; the backward one given grad, dq, dk and dv too."""
+    """The forward graph for the signature of q, k, v and out; with grad, dq, dk and dv, the backward one."""
     cudnn, handle = _frontend(), _handle(device)
     layouts = [_layout(shape, strides, keys) for shape, strides in signature]
     if any(size * stride > MAX_ELEMENTS for layout in layouts for size, stride in zip(*layout, strict=True)):

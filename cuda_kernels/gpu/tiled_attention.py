@@ -10,6 +10,7 @@ import numpy as np
 from cuda_kernels import launch
 from cuda_kernels.cpu.random import Spans, drop_threshold, global_indices
 from cuda_kernels.dtypes import DType, wide
+from cuda_kernels.gpu.elementwise import dense
 from cuda_kernels.launch import VECTOR_BYTES, Array, Extent
 from mesh.errors import InputError
 
@@ -86,7 +87,7 @@ class _Call:
         row_indices = None
         if given.rate:
             box = tuple((0, count, stride) for _, count, stride in given.spans)
-            row_indices = _row_indices(launch.runtime(), launch.runtime().current_device(), box)
+            row_indices = _row_indices(launch.runtime().name, launch.runtime().current_device(), box)
         real = wide(q.dtype).type
         masks = None if key_mask is None else launch.contiguous(key_mask)
         self._rest = masks, launch.contiguous(seed), row_indices, problem, real(given.scale), real(1 / (1 - given.rate))
@@ -106,7 +107,7 @@ def in_aligned_rows(x: Array, width: int) -> Array:
         padded[..., : x.shape[-1]] = x
         return padded
     aligned = launch.address(x) % VECTOR_BYTES == 0 and _has_aligned_rows(x.shape, x.strides, x.itemsize)
-    return x if aligned else x.copy(order="C")
+    return x if aligned else dense(x)
 
 
 @lru_cache(maxsize=1024)
@@ -153,8 +154,8 @@ def _problem(
 
 
 @cache  # never evicted: a captured graph keeps the address
-def _row_indices(runtime: launch.Runtime, device: int, box: Spans) -> Array:
-    return runtime.from_host(global_indices(box))
+def _row_indices(runtime: str, device: int, box: Spans) -> Array:
+    return launch.runtime().from_host(global_indices(box))
 
 
 def _preferred_tiling(kernel: str, dtype: DType, width: int) -> Tiling:

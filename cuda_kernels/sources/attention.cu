@@ -1,6 +1,6 @@
 // Attention by tiles with a running softmax (Dao, FlashAttention-2, 2023), so that the scores are never stored.
 //
-// A block of WARPS warps keeps WARPS * ROWS rows of one head in shared memory: queries, or keys for the keys' gradients.
+// A block of WARPS warps keeps WARPS * ROWS rows of one head in shared memory: queries, or keys in key_gradients.
 // The other side streams past them, STEP rows at a time. Nothing is summed between blocks, so results are repeatable.
 // Heads are WIDTH wide, in rows that start on 16-byte boundaries. Results are contiguous.
 // Index is the type of dropout's global indices, or void without dropout.
@@ -43,7 +43,9 @@ struct Head {
         return array + sample * strides.sample + head * strides.head + member * strides.member;
     }
     // Its first row in an array [sample, head, member, query].
-    DEVICE int64 first_statistic(const Problem& p) const { return ((sample * p.heads + head) * p.group + member) * p.queries; }
+    DEVICE int64 first_statistic(const Problem& p) const {
+        return ((sample * p.heads + head) * p.group + member) * p.queries;
+    }
     // A row in an array [sample, position, head, member].
     DEVICE int64 row(int position, int64 length, int64 heads, int64 group) const {
         return ((sample * length + position) * heads + head) * group + member;
@@ -60,7 +62,8 @@ struct Visibility {
     const bool* key_mask;
 
     DEVICE Visibility(const Problem& p, const bool* key_masks, int sample)
-        : keys(p.keys), lowest(p.lowest), highest(p.highest), key_mask(key_masks ? key_masks + sample * p.keys : nullptr) {}
+        : keys(p.keys), lowest(p.lowest), highest(p.highest),
+          key_mask(key_masks ? key_masks + sample * p.keys : nullptr) {}
 
     DEVICE bool shows(int key) const { return key < keys && (!key_mask || key_mask[key]); }
 
@@ -101,7 +104,9 @@ template <typename Index> struct Dropout {
     DEVICE static uint64 first_index(const Problem& p, const int64* row_indices, int64 row) {
         return (p.first_index + row_indices[row]) * p.keys;
     }
-    DEVICE bool keeps(uint64 first_index, int key) const { return is_kept(random, Index(first_index) + uint32(key), threshold); }
+    DEVICE bool keeps(uint64 first_index, int key) const {
+        return is_kept(random, Index(first_index) + uint32(key), threshold);
+    }
 };
 
 template <> struct Dropout<void> {
@@ -206,7 +211,8 @@ attention(T* out, Wide<T>* logsumexp, const T* q, const T* k, const T* v, const 
             logsumexp[block.first_statistic(p) + first + row_of(r)] = (peak[r] + log2(total[r])) * Real(1 / LOG2_E);
     }
     sum.each([&](Real& x, int r, int) { x *= normaliser[r]; });
-    store_rows(out + block.row(p, first) * WIDTH, p.heads * p.group * WIDTH, queries - first, sum, shared.queries + warp_row);
+    store_rows(out + block.row(p, first) * WIDTH, p.heads * p.group * WIDTH, queries - first, sum,
+               shared.queries + warp_row);
 }
 
 // The dot product of two rows, by a quad.
@@ -250,7 +256,8 @@ query_gradients(T* dq, QueryFacts<Wide<T>>* facts, const T* out, const Wide<T>* 
     }
 #pragma unroll
     for (int r = 0; r < ROWS / 8; ++r)
-        if (first + row_of(r) < queries && lane() % QUAD == 0) facts[block.first_statistic(p) + first + row_of(r)] = mine[r];
+        if (first + row_of(r) < queries && lane() % QUAD == 0)
+            facts[block.first_statistic(p) + first + row_of(r)] = mine[r];
 
     WarpMatrix<Real, ROWS, WIDTH> sum;
     block.template stream_keys<WARPS * WARP>(p, k, v, shared.keys, shared.values, [&](int key, int buffer) {
@@ -266,7 +273,8 @@ query_gradients(T* dq, QueryFacts<Wide<T>>* facts, const T* out, const Wide<T>* 
     });
 
     sum.each([&](Real& x, int, int) { x *= scale * boost; });
-    store_rows(dq + block.row(p, first) * WIDTH, p.heads * p.group * WIDTH, queries - first, sum, shared.queries + warp_row);
+    store_rows(dq + block.row(p, first) * WIDTH, p.heads * p.group * WIDTH, queries - first, sum,
+               shared.queries + warp_row);
 }
 
 // The gradients of the keys, the values or both: two wide sums do not fit in the registers together.

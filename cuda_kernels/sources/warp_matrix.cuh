@@ -65,7 +65,8 @@ DEVICE void start_tile(T (&tile)[ROWS][PITCH], const T* matrix, int64 stride, in
 
 // Writes the first `count` rows. They pass through the warp's own `scratch` rows, to leave in whole chunks.
 template <typename T, int PITCH, typename Real, int ROWS, int WIDTH>
-DEVICE void store_rows(T* matrix, int64 stride, int count, const WarpMatrix<Real, ROWS, WIDTH>& x, T (*scratch)[PITCH]) {
+DEVICE void store_rows(T* matrix, int64 stride, int count, const WarpMatrix<Real, ROWS, WIDTH>& x,
+                       T (*scratch)[PITCH]) {
     __syncwarp();
 #pragma unroll
     for (int r = 0; r < ROWS / 8; ++r)
@@ -97,9 +98,10 @@ template <typename T> DEVICE uint32 pack_pair(float low, float high) {
 template <bool TRANSPOSE, typename T> DEVICE void load_blocks(uint32 (&blocks)[4], const T* row) {
 #ifdef EMULATED
     const auto rows = reinterpret_cast<const T* const*>(emulator::exchange(FULL_WARP, uint64(row)));
-    const auto element = [&](int block, int i, int j) { return TRANSPOSE ? rows[8 * block + j][i] : rows[8 * block + i][j]; };
-    for (int block = 0; block < 4; ++block)
-        blocks[block] = element(block, row_of(0), column_of(0)).bits | element(block, row_of(0), column_of(1)).bits << 16;
+    for (int block = 0, i = row_of(0), j = column_of(0); block < 4; ++block) {
+        const T* const* at = rows + 8 * block;
+        blocks[block] = TRANSPOSE ? at[j][i].bits | at[j + 1][i].bits << 16 : at[i][j].bits | at[i][j + 1].bits << 16;
+    }
 #else
 #define LOAD_BLOCKS(option)                                                                    \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
@@ -158,7 +160,8 @@ DEVICE WarpMatrix<Wide<T>, ROWS, COLUMNS> times_transposed(const T (*a)[PITCH], 
         for (int k = 0; k < WIDTH; k += 16) {
             uint32 left[ROWS / 16][4], right[4];
 #pragma unroll
-            for (int m = 0; m < ROWS / 16; ++m) load_blocks<false>(left[m], &a[16 * m + lane() % 16][k + lane() / 16 * 8]);
+            for (int m = 0; m < ROWS / 16; ++m)
+                load_blocks<false>(left[m], &a[16 * m + lane() % 16][k + lane() / 16 * 8]);
 #pragma unroll
             for (int n = 0; n < COLUMNS; n += 16) {
                 load_blocks<false>(right, &b[n + lane() / 16 * 8 + lane() % 8][k + lane() / 8 % 2 * 8]);
