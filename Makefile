@@ -13,7 +13,20 @@ PROTOS := $(shell find planner mesh strategy cuda_kernels -name '*.proto')
 PROTOC := grpcio-tools==1.71.0
 
 RUN_STAMP := $(VENV)/.installed-$(or $(CUDA),cpu)
-TEST_STAMP := $(VENV)/.installed-test-$(or $(CUDA),cpu)
+
+# PyTorch's wheel requires the CUDA 13 libraries, so it cannot share an environment with CuPy for CUDA 12. There,
+# `make test` gets an environment of its own, and the GPU targets run without PyTorch.
+ifeq ($(CUDA),cuda12)
+TEST_VENV := $(VENV)/test
+TEST_CUDA := no-driver
+GPU_STAMP := $(VENV)/.installed-pytest
+else
+TEST_VENV := $(VENV)
+TEST_CUDA := $(or $(CUDA),no-driver)
+GPU_STAMP = $(TEST_STAMP)
+endif
+TEST_BIN := $(TEST_VENV)/bin
+TEST_STAMP := $(TEST_VENV)/.installed-test-$(TEST_CUDA)
 
 .PHONY: demo test test-gpu bench-gpu proto
 
@@ -21,33 +34,36 @@ demo: $(RUN_STAMP)
 	$(BIN)/python examples/demo.py
 
 test: $(TEST_STAMP)
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+	$(TEST_BIN)/ruff check .
+	$(TEST_BIN)/ruff format --check .
+	$(TEST_BIN)/mypy
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(TEST_BIN)/pytest -q -n 2
 
-test-gpu: $(TEST_STAMP)
+test-gpu: $(GPU_STAMP)
 	MESHPLAN_REQUIRE_GPU=1 $(BIN)/pytest -q tests/gpu
 
-bench-gpu: $(TEST_STAMP)
+bench-gpu: $(GPU_STAMP)
 	$(BIN)/python -m benchmarks.gpu
 
 proto: $(VENV)/protoc/.installed
 	$(VENV)/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. $(PROTOS)
 
-$(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/bin/pip $(VENV)/test/bin/pip $(VENV)/protoc/bin/pip: %/bin/pip:
+	$(PYTHON) -m venv $*
 
 $(RUN_STAMP): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.$(if $(CUDA),[$(CUDA)])'
 	touch $@
 
-$(TEST_STAMP): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[test,$(or $(CUDA),no-driver)]'
-	touch $@ $(RUN_STAMP)
+$(TEST_STAMP): pyproject.toml | $(TEST_BIN)/pip
+	$(TEST_BIN)/pip install -q -e '.[test,$(TEST_CUDA)]'
+	touch $@
+
+$(VENV)/.installed-pytest: $(RUN_STAMP)
+	$(BIN)/pip install -q pytest
+	touch $@
 
 # An environment of its own, because the generator pins an old protobuf.
-$(VENV)/protoc/.installed: Makefile
-	$(PYTHON) -m venv $(@D)
+$(VENV)/protoc/.installed: Makefile | $(VENV)/protoc/bin/pip
 	$(@D)/bin/pip install -q $(PROTOC)
 	touch $@
