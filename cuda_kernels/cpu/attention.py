@@ -1,163 +1,189 @@
-"""Grouped attention on NumPy, a tile of queries at a time so that the scores are never stored whole."""
+"""Grouped attention on NumPy, a few heads and a tile of queries at a time: the scores are never stored whole."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from cuda_kernels.cpu.blocks import HostArray
 from cuda_kernels.cpu.random import Spans, drop_threshold, global_indices, is_kept, random_key
-from cuda_kernels.dtypes import INT64, DType, wide
-
-Array = NDArray[Any]
+from cuda_kernels.dtypes import wide
 
 TILE_ROWS = 128  # enough for BLAS, and few enough that a causal mask skips most hidden keys
-TILE_SCORES = 1 << 18  # heads are taken together up to this many scores, which stay in the cache
+TILE_SCORES = 1 << 16  # heads are taken together up to this many scores, which stay in the cache
+
+Heads = tuple[slice, slice, slice]  # some samples, every position and some heads
 
 
 def attention(
-    q: Array, k: Array, v: Array, seed: Array, key_mask: Array | None = None, *, scale: float, **attributes: Any
-) -> tuple[Array, Array]:
+    q: HostArray, k: HostArray, v: HostArray, seed: HostArray, key_mask: HostArray | None = None, **attributes: Any
+) -> tuple[HostArray, HostArray]:
     """The output and each query's log-sum-exp, which is -inf for a query that sees no key."""
-    real = wide(q.dtype)
-    queries, keys, values = _by_head(q, real, scale), _by_head(k, real), _by_head(v, real)
-    out = np.zeros((*queries.shape[:3], v.shape[-1]), real)
-    logsumexp = np.full((*queries.shape[:3], 1), -np.inf, real)
-    for tile in _tiles(q.shape, k.shape[1], real, seed, key_mask, **attributes):
-        weights = tile.scores(queries, keys)
-        peak = _zero_where_blind(weights.max(axis=-1, keepdims=True))
-        weights -= peak
-        np.exp(weights, out=weights)
-        total = weights @ np.ones((weights.shape[-1], 1), real)
-        sees_a_key = total != 0
-        np.log(total, out=logsumexp[tile.rows], where=sees_a_key)
-        logsumexp[tile.rows] += peak
-        if tile.dropout is not None:
-            weights *= tile.dropout
-        np.divide(weights @ values[tile.keys], np.where(sees_a_key, total, 1), out=out[tile.rows])
+    scores = _Scores(q, k, seed, key_mask, **attributes)
     batch, length, heads, group, _ = q.shape
-    logsumexp = logsumexp.reshape(batch, heads, length, group).swapaxes(2, 3).copy()
-    return _by_position(out, (*q.shape[:-1], v.shape[-1]), q.dtype), logsumexp
+    result = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
+    statistics = np.empty((batch, heads, group, length), scores.real)
+    for some in scores.head_groups():
+        queries, keys, values = scores.by_head(q[some], scores.scale), scores.by_head(k[some]), scores.by_head(v[some])
+        out = np.zeros((*queries.shape[:3], v.shape[-1]), scores.real)
+        peak, total = np.zeros((2, *queries.shape[:2], 1, queries.shape[2]), scores.real)
+        for tile, weights, dropout in scores.tiles(some, queries, keys):
+            peak[..., tile.rows] = _zero_where_blind(weights.max(axis=-2, keepdims=True))
+            weights -= peak[..., tile.rows]
+            np.exp(weights, out=weights)
+            np.matmul(np.ones((1, weights.shape[-2]), scores.real), weights, out=total[..., tile.rows])
+            if dropout is not None:
+                weights *= dropout
+            np.matmul(weights.mT, values[:, :, tile.keys], out=out[:, :, tile.rows])
+        out *= 1 / np.where(total == 0, 1, total).mT
+        _store(result[some], out)
+        with np.errstate(divide="ignore"):
+            _store(_by_query(statistics)[some], peak + np.log(total))
+    return result, statistics
 
 
 def attention_backward(
-    grad: Array,
-    q: Array,
-    k: Array,
-    v: Array,
-    out: Array,
-    logsumexp: Array,
-    seed: Array,
-    key_mask: Array | None = None,
-    *,
-    scale: float,
+    grad: HostArray,
+    q: HostArray,
+    k: HostArray,
+    v: HostArray,
+    out: HostArray,
+    logsumexp: HostArray,
+    seed: HostArray,
+    key_mask: HostArray | None = None,
     **attributes: Any,
-) -> tuple[Array, Array, Array]:
-    real = wide(q.dtype)
-    queries, keys, values = _by_head(q, real, scale), _by_head(k, real), _by_head(v, real)
-    grads = _by_head(grad, real)
-    expected = np.vecdot(grads, _by_head(out, real))[..., None]
-    shift = _zero_where_blind(logsumexp.swapaxes(2, 3).reshape(expected.shape))
-    dq, dk, dv = (np.zeros(x.shape, real) for x in (queries, keys, values))
-    for tile in _tiles(q.shape, k.shape[1], real, seed, key_mask, **attributes):
-        weights = tile.scores(queries, keys)
-        weights -= shift[tile.rows]
-        np.exp(weights, out=weights)
-        dscores = grads[tile.rows] @ values[tile.keys].mT
-        if tile.dropout is not None:
-            dscores *= tile.dropout
-        dscores -= expected[tile.rows]
-        dscores *= weights
-        if tile.dropout is not None:
-            weights *= tile.dropout
-        np.matmul(dscores, keys[tile.keys], out=dq[tile.rows])
-        dk[tile.keys] += dscores.mT @ queries[tile.rows]
-        dv[tile.keys] += weights.mT @ grads[tile.rows]
-    dq *= scale
-    return _by_position(dq, q.shape, q.dtype), _by_position(dk, k.shape, k.dtype), _by_position(dv, v.shape, v.dtype)
+) -> tuple[HostArray, ...]:
+    scores = _Scores(q, k, seed, key_mask, **attributes)
+    results = tuple(np.zeros(x.shape, x.dtype) for x in (q, k, v))
+    for some in scores.head_groups():
+        queries = scores.by_head(q[some], scores.scale)
+        keys, values, grads, outs, shift = (scores.by_head(x[some]) for x in (k, v, grad, out, _by_query(logsumexp)))
+        expected, shift = np.vecdot(grads, outs)[:, :, None], _zero_where_blind(shift).mT
+        gradients = dq, dk, dv = [np.zeros(x.shape, scores.real) for x in (queries, keys, values)]
+        for tile, weights, dropout in scores.tiles(some, queries, keys):
+            weights -= shift[..., tile.rows]
+            np.exp(weights, out=weights)
+            dscores = values[:, :, tile.keys] @ grads[:, :, tile.rows].mT
+            if dropout is not None:
+                dscores *= dropout
+            dscores -= expected[..., tile.rows]
+            dscores *= weights
+            if dropout is not None:
+                weights *= dropout
+            np.matmul(dscores.mT, keys[:, :, tile.keys], out=dq[:, :, tile.rows])
+            dk[:, :, tile.keys] += dscores @ queries[:, :, tile.rows]
+            dv[:, :, tile.keys] += weights @ grads[:, :, tile.rows]
+        dq *= scores.scale
+        for result, gradient in zip(results, gradients, strict=True):
+            _store(result[some], gradient)
+    return results
 
 
 @dataclass(frozen=True)
 class _Tile:
-    """Some query rows of some heads, with the keys that they may see. Slices index arrays made by `_by_head`."""
+    """Some rows of a head's queries, and the keys that one of them may see."""
 
-    rows: tuple[slice, slice, slice]
-    keys: tuple[slice, slice, slice]
-    biases: list[Array]  # 0 for a visible key, -inf for a hidden one
-    dropout: Array | None  # 0 for a dropped probability, 1 / (1 - rate) for a kept one
-
-    def scores(self, queries: Array, keys: Array) -> Array:
-        scores: Array = queries[self.rows] @ keys[self.keys].mT
-        for bias in self.biases:
-            scores += bias
-        return scores
+    rows: slice
+    keys: slice
+    edges: list[tuple[slice, HostArray]]  # the tile's keys that only some rows see, and 0 or -inf for each score there
 
 
-def _tiles(
-    query_shape: tuple[int, ...],
-    key_count: int,
-    real: DType,
-    seed: Array,
-    key_mask: Array | None,
-    *,
-    causal: bool,
-    window: int,
-    offset: int,
-    rate: float,
-    salt: int,
-    spans: Spans,
-) -> Iterator[_Tile]:
-    batch, length, heads, group, _ = query_shape
-    if batch * heads * group == 0:
-        return
-    shown, hidden = real.type(0), real.type(-np.inf)
-    key_bias = None if key_mask is None else np.where(key_mask, shown, hidden)[:, None, None]
-    if rate:
-        row_indices = _by_head(global_indices(spans).reshape(batch, length, heads, group, 1), INT64)
-    for first_row in range(0, length * group, TILE_ROWS):
-        rows = slice(first_row, min(first_row + TILE_ROWS, length * group))
-        positions = offset + np.arange(rows.start, rows.stop)[:, None] // group
-        stops = np.minimum(positions + 1, key_count) if causal else np.full_like(positions, key_count)
-        starts = np.maximum(positions - window + 1, 0) if window > 0 else np.zeros_like(positions)
-        keys = slice(int(starts.min()), int(stops.max()))
-        if keys.start >= keys.stop:
-            continue
-        columns = np.arange(keys.start, keys.stop)
-        visible = (starts <= columns) & (columns < stops)
-        band = [] if visible.all() else [np.where(visible, shown, hidden)]
-        for samples, some_heads in _head_groups(batch, heads, max(1, TILE_SCORES // visible.size)):
+class _Scores:
+    """The masked scores, tile by tile. Keys run down a tile, since NumPy reduces that way fastest."""
+
+    def __init__(
+        self,
+        q: HostArray,
+        k: HostArray,
+        seed: HostArray,
+        key_mask: HostArray | None,
+        *,
+        scale: float,
+        causal: bool,
+        window: int,
+        offset: int,
+        rate: float,
+        salt: int,
+        spans: Spans,
+    ) -> None:
+        self.real, self.scale = wide(q.dtype), scale
+        self._batch, length, self._heads, group, _ = q.shape
+        self._row_count, self._key_count = length * group, k.shape[1]
+        self._key_bias = None if key_mask is None else self._bias(key_mask)[:, None, :, None]
+        self._rate, self._random_key = rate, random_key(seed, salt) if rate else 0
+        self._row_indices = global_indices(spans).reshape(*q.shape[:-1], 1) if rate else None
+        positions = offset + np.arange(length).repeat(group)
+        starts = (positions - window + 1).clip(0) if window > 0 else np.zeros_like(positions)
+        stops = (positions + 1).clip(0, self._key_count) if causal else np.full_like(positions, self._key_count)
+        tiles = (self._tile(slice(row, row + TILE_ROWS), starts, stops) for row in range(0, self._row_count, TILE_ROWS))
+        self._tiles = [tile for tile in tiles if tile.keys.start < tile.keys.stop]
+
+    def head_groups(self) -> Iterator[Heads]:
+        if not self._row_count or not self._heads:
+            return
+        most = max(1, TILE_SCORES // (min(self._row_count, TILE_ROWS) * max(1, self._key_count)))
+        samples = max(1, most // self._heads)
+        for sample in range(0, self._batch, samples):
+            for head in range(0, self._heads, most):
+                yield slice(sample, sample + samples), slice(None), slice(head, head + most)
+
+    def by_head(self, x: HostArray, scale: float = 1.0) -> HostArray:
+        rows = _as_rows(x)
+        return rows.astype(self.real, copy=False) if scale == 1 else np.multiply(rows, scale, dtype=self.real)
+
+    def tiles(
+        self, some: Heads, queries: HostArray, keys: HostArray
+    ) -> Iterator[tuple[_Tile, HostArray, HostArray | None]]:
+        """Each tile with its scores [sample, head, key, row], and with 0 or 1 / (1 - rate) for each under dropout."""
+        first_indices = None if self._row_indices is None else _as_rows(self._row_indices[some]).mT * self._key_count
+        for tile in self._tiles:
+            scores = keys[:, :, tile.keys] @ queries[:, :, tile.rows].mT
+            for edge, bias in tile.edges:
+                scores[:, :, edge] += bias
+            if self._key_bias is not None:
+                scores += self._key_bias[some[0], :, tile.keys]
             dropout = None
-            if rate:
-                indices = row_indices[samples, some_heads, rows] * key_count + columns
-                dropout = is_kept(random_key(seed, salt), indices, drop_threshold(rate)) * real.type(1 / (1 - rate))
-            biases = band if key_bias is None else [*band, key_bias[samples, ..., keys]]
-            yield _Tile((samples, some_heads, rows), (samples, some_heads, keys), biases, dropout)
+            if first_indices is not None:
+                indices = first_indices[..., tile.rows] + np.arange(tile.keys.start, tile.keys.stop)[:, None]
+                kept = is_kept(self._random_key, indices, drop_threshold(self._rate))
+                dropout = kept * self.real.type(1 / (1 - self._rate))
+            yield tile, scores, dropout
+
+    def _tile(self, rows: slice, starts: HostArray, stops: HostArray) -> _Tile:
+        """Row i sees the keys from starts[i] up to stops[i], and both rise with i."""
+        starts, stops = starts[rows], stops[rows]
+        first, last = int(starts[0]), int(stops[-1])
+        edges = []
+        for begin, end in ((first, min(int(starts[-1]), last)), (max(int(stops[0]), first), last)):
+            if begin < end:
+                keys = np.arange(begin, end)[:, None]
+                edges.append((slice(begin - first, end - first), self._bias((starts <= keys) & (keys < stops))))
+        return _Tile(rows, slice(first, last), edges)
+
+    def _bias(self, visible: HostArray) -> HostArray:
+        return np.where(visible, self.real.type(0), self.real.type(-np.inf))
 
 
-def _head_groups(batch: int, heads: int, most: int) -> Iterator[tuple[slice, slice]]:
-    """Boxes of at most `most` (sample, head) pairs that cover them all."""
-    samples = max(1, most // heads)
-    for sample in range(0, batch, samples):
-        for head in range(0, heads, most):
-            yield slice(sample, sample + samples), slice(head, head + most)
-
-
-def _by_head(x: Array, dtype: DType, scale: float = 1.0) -> Array:
+def _as_rows(x: HostArray) -> HostArray:
     """[b, s, kv, (g,) d] as [b, kv, s * g, d]: the queries of a group share their keys, so they form one matrix."""
     batch, length, heads, *group, width = x.shape
-    x = x.swapaxes(1, 2)
-    x = x.astype(dtype, order="C", copy=False) if scale == 1 else np.multiply(x, scale, dtype=dtype, order="C")
-    return x.reshape(batch, heads, length * (group[0] if group else 1), width)
+    return np.reshape(x.swapaxes(1, 2), (batch, heads, length * prod(group), width))
 
 
-def _by_position(x: Array, shape: tuple[int, ...], dtype: DType) -> Array:
-    """The inverse of `_by_head`."""
-    batch, length, heads, *rest = shape
-    return x.reshape(batch, heads, length, *rest).swapaxes(1, 2).astype(dtype, order="C", copy=False)
+def _store(target: HostArray, rows: HostArray) -> None:
+    """The inverse of `_as_rows`."""
+    target = target.swapaxes(1, 2)
+    target[...] = rows.reshape(target.shape)
 
 
-def _zero_where_blind(shift: Array) -> Array:
+def _by_query(statistics: HostArray) -> HostArray:
+    """[b, kv, g, s] as a view [b, s, kv, g, 1]."""
+    return statistics.transpose(0, 3, 1, 2)[..., None]
+
+
+def _zero_where_blind(shift: HostArray) -> HostArray:
     """A query that sees no key would compute -inf minus -inf."""
     return np.where(shift == -np.inf, 0, shift)
 

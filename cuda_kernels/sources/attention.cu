@@ -65,31 +65,30 @@ struct Visibility {
         : keys(p.keys), lowest(p.lowest), highest(p.highest),
           key_mask(key_masks ? key_masks + sample * p.keys : nullptr) {}
 
-    DEVICE bool shows(int key) const { return key < keys && (!key_mask || key_mask[key]); }
-
     DEVICE bool any(int query, int query_count, int key, int key_count) const {
         return key - (query + query_count - 1) <= highest && key + key_count - 1 - query >= lowest;
-    }
-
-    DEVICE bool all(int query, int query_count, int key, int key_count) const {
-        if (key + key_count > keys || key - (query + query_count - 1) < lowest || key + key_count - 1 - query > highest)
-            return false;
-        bool shown = true;
-        if (key_mask) {
-            for (int j = lane(); j < key_count; j += WARP) shown &= key_mask[key + j];
-            shown = __all_sync(FULL_WARP, shown);
-        }
-        return shown;
     }
 
     // Sets hidden scores to -inf, and returns the positive factor that the scores have yet to be multiplied by.
     template <bool ROWS_ARE_KEYS, typename Real, int ROWS, int COLUMNS>
     DEVICE Real hide(WarpMatrix<Real, ROWS, COLUMNS>& scores, int query, int key, Real scale) const {
-        if (all(query, ROWS_ARE_KEYS ? COLUMNS : ROWS, key, ROWS_ARE_KEYS ? ROWS : COLUMNS) && scale > 0) return scale;
+        constexpr int QUERIES = ROWS_ARE_KEYS ? COLUMNS : ROWS, KEYS = ROWS_ARE_KEYS ? ROWS : COLUMNS;
+        const bool in_band = key - (query + QUERIES - 1) >= lowest && key + KEYS - 1 - query <= highest;
+        if (in_band && key + KEYS <= keys && !key_mask && scale > 0) return scale;
+
+        const int own_key = ROWS_ARE_KEYS ? row_of(0) : column_of(0);
+        const int own_query = ROWS_ARE_KEYS ? column_of(0) : row_of(0);
+        uint32 shown[(KEYS + WARP - 1) / WARP];  // a bit for each key, from the lane's first
+#pragma unroll
+        for (int done = 0; done < KEYS; done += WARP) {
+            const int j = key + done + lane();
+            shown[done / WARP] = __ballot_sync(FULL_WARP, j < keys && (!key_mask || key_mask[j])) >> own_key;
+        }
+        const uint32 into_band = key + own_key - (query + own_query) - lowest, band = highest - lowest;
         scores.each([&](Real& score, int r, int c) {
-            const int i = query + (ROWS_ARE_KEYS ? column_of(c) : row_of(r));
-            const int j = key + (ROWS_ARE_KEYS ? row_of(r) : column_of(c));
-            const bool visible = shows(j) & (uint32(j - i - lowest) <= uint32(highest - lowest));
+            const int down = row_of(r, 0), across = column_of(c, 0);
+            const int i = ROWS_ARE_KEYS ? across : down, j = ROWS_ARE_KEYS ? down : across;
+            const bool visible = (shown[j / WARP] >> j % WARP & 1) & (into_band + (j - i) <= band);
             score = visible ? score * scale : -infinity<Real>();
         });
         return 1;
@@ -310,10 +309,9 @@ key_gradients(T* dk, T* dv, const QueryFacts<Wide<T>>* facts, const T* grad, con
         start_tile<THREADS>(shared.queries[buffer], fetched.in(q, p.q), p.q.position, fetched_query, queries);
         start_tile<THREADS>(shared.grads[buffer], fetched.in(grad, p.grad), p.grad.position, fetched_query, queries);
         const auto source = reinterpret_cast<const char*>(facts + fetched.first_statistic(p) + fetched_query);
-        for (int byte = 16 * threadIdx.x; byte < STEP * FACT_BYTES; byte += 16 * THREADS) {
-            const bool present = fetched_query + byte / FACT_BYTES < queries;
-            start_copy(reinterpret_cast<char*>(shared.facts[buffer]) + byte, source + (present ? byte : 0), present);
-        }
+        for (int byte = 16 * threadIdx.x; byte < STEP * FACT_BYTES; byte += 16 * THREADS)
+            start_copy(reinterpret_cast<char*>(shared.facts[buffer]) + byte, source + byte,
+                       fetched_query + byte / FACT_BYTES < queries);
         if ((fetched_query += STEP) >= end) fetched_query = begin, ++fetched.member;
     };
     stream(max(0, (end - begin + STEP - 1) / STEP) * p.group, fetch, [&](int, int buffer) {

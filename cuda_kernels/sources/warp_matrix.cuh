@@ -18,8 +18,8 @@ DEVICE int lane() { return threadIdx.x % WARP; }
 // The layout of the tensor cores' accumulators: at[r][c] of a lane is the element at (row_of(r), column_of(c)).
 // So each row lies within a quad of neighbouring lanes.
 constexpr int QUAD = 4;
-DEVICE int row_of(int r) { return 8 * r + lane() / QUAD; }
-DEVICE int column_of(int c) { return c / 2 * 8 + lane() % QUAD * 2 + c % 2; }
+DEVICE int row_of(int r, int in_lane = lane()) { return 8 * r + in_lane / QUAD; }
+DEVICE int column_of(int c, int in_lane = lane()) { return c / 2 * 8 + in_lane % QUAD * 2 + c % 2; }
 
 template <typename Real, int ROWS, int COLUMNS> struct WarpMatrix {
     Real at[ROWS / 8][COLUMNS / QUAD] = {};
@@ -32,7 +32,7 @@ template <typename Real, int ROWS, int COLUMNS> struct WarpMatrix {
     }
 };
 
-// Starts to copy 16 bytes to shared memory, or zeros if the source is not `present`.
+// Starts to copy 16 bytes to shared memory, or zeros without reading the source if it is not `present`.
 DEVICE void start_copy(void* target, const void* source, bool present) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -54,13 +54,16 @@ DEVICE void finish_copies() {
 template <int THREADS, typename T, int ROWS, int PITCH>
 DEVICE void start_tile(T (&tile)[ROWS][PITCH], const T* matrix, int64 stride, int first, int count) {
     constexpr uint32 PER_ROW = PITCH / CHUNK<T> - 1;
+    constexpr uint32 LOWEST_BIT = PER_ROW & ~(PER_ROW - 1), ACROSS = LOWEST_BIT < WARP ? LOWEST_BIT : WARP;
+    constexpr int DOWN = THREADS / ACROSS;  // the threads move over the tile as a patch of DOWN by ACROSS chunks
+    const int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * CHUNK<T>, left = count - first - row;
+    const T* source = matrix + (first + row) * stride + column;
 #pragma unroll
-    for (uint32 done = 0; done < ROWS * PER_ROW; done += THREADS) {
-        const uint32 chunk = done + threadIdx.x;
-        const int row = chunk / PER_ROW, column = chunk % PER_ROW * CHUNK<T>;
-        if (done + THREADS <= ROWS * PER_ROW || row < ROWS)
-            start_copy(&tile[row][column], matrix + min(first + row, count - 1) * stride + column, first + row < count);
-    }
+    for (int down = 0; down < ROWS; down += DOWN, source += DOWN * stride)
+#pragma unroll
+        for (int across = 0; across < int(PER_ROW) * CHUNK<T>; across += ACROSS * CHUNK<T>)
+            if (down + DOWN <= ROWS || row + down < ROWS)
+                start_copy(&tile[row + down][column + across], source + across, down < left);
 }
 
 // Writes the first `count` rows. They pass through the warp's own `scratch` rows, to leave in whole chunks.
