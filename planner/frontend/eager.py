@@ -1,0 +1,59 @@
+"""Runs one fused op on real NumPy or CuPy arrays, with the kernels that a plan would use."""
+
+from collections.abc import Sequence
+from math import prod
+from secrets import randbits
+from typing import Any
+
+import numpy as np
+
+from cuda_kernels import Array, Backend, open_backend
+from mesh.errors import InputError
+from strategy.graph import DType, Shape, widened
+from strategy.ops.elementwise import FUNCTIONS
+
+
+def _on_device(array: Array) -> bool:
+    return hasattr(array, "__cuda_array_interface__")
+
+
+def _spans(shape: Shape) -> tuple[tuple[int, int, int], ...]:
+    return tuple((0, size, prod(shape[axis + 1 :])) for axis, size in enumerate(shape))
+
+
+def _check_range(what: str, ids: Array, size: int, allowed: int = 0) -> None:
+    outside = ids[((ids < 0) | (ids >= size)) & (ids != allowed)]
+    if outside.size:
+        raise InputError(f"The {what} {int(outside[0])} is out of range. It must be from 0 to {size - 1}.")
+
+
+def run(op: str, inputs: Sequence[Array], shape: Shape, dtype: DType, **attributes: Any) -> Array:
+    device = next((array.device.id for array in inputs if _on_device(array)), None)
+    backend = open_backend("cpu") if device is None else open_backend("cuda", device)
+    with backend.activate():
+        arrays = [backend.xp.asarray(array, order="C") for array in inputs]
+        return _run(backend, op, arrays, shape, dtype, attributes).astype(dtype, copy=False)
+
+
+def _run(backend: Backend, op: str, arrays: list[Array], shape: Shape, dtype: DType, settings: dict[str, Any]) -> Array:
+    kernels = backend.kernels
+    if op in FUNCTIONS:
+        return kernels["elementwise"](*arrays, formula=FUNCTIONS[op].formula, dtypes=(dtype,), shape=shape)[0]
+    if op == "embedding":
+        _check_range("id", arrays[1], len(arrays[0]))
+        return kernels[op](*arrays, start=0)
+    if op == "cross_entropy":
+        _check_range("label", arrays[1], arrays[0].shape[-1], settings["ignore_index"])
+        logsumexp, picked = kernels["cross_entropy_statistics"](*arrays, start=0)
+        return logsumexp - picked
+    if op == "rotary":
+        return kernels[op](arrays[0], *(table.astype(widened(table.dtype)) for table in arrays[1:]), inverse=False)
+    values = [array.astype(dtype, copy=False) for array in arrays[:3]]
+    if op == "softmax":
+        return kernels[op](*values)
+    if op == "norm":
+        return kernels[op](*values, **settings)[0]
+    seed = backend.from_host(np.array(randbits(63)))
+    if op == "dropout":
+        return kernels[op](*values, seed, salt=0, spans=_spans(shape), **settings)
+    return kernels[op](*values, seed, *arrays[3:], offset=0, salt=0, spans=_spans(shape[:4]), **settings)[0]

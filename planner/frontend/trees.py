@@ -1,0 +1,38 @@
+"""Nestings of dicts, lists and tuples of arrays, and the dotted names of their leaves."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mesh.errors import InputError
+
+BARE_NAME = "array"  # of a tree that is a single array
+MAX_DEPTH = 64
+
+
+def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: tuple[str, ...] = ()) -> Any:
+    """A tree of the same form that holds `function(name, leaf)` for each leaf. None is no leaf, and stays."""
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"{path[0]!r} is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.")
+    if tree is None:
+        return None
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, value, (*path, str(key))) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        fields = getattr(tree, "_fields", None)
+        keys = fields or map(str, range(len(tree)))
+        items = [map_leaves(function, value, (*path, key)) for key, value in zip(keys, tree, strict=True)]
+        return type(tree)(*items) if fields else type(tree)(items)
+    return function(".".join(path) if path else BARE_NAME, tree)
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    """The leaves by dotted name, in order. A flat dict keeps its keys."""
+    leaves: dict[str, Any] = {}
+
+    def note(name: str, leaf: Any) -> None:
+        if name in leaves:
+            raise InputError(f"Two arrays have the dotted name {name!r}. Rename one of them.")
+        leaves[name] = leaf
+
+    map_leaves(note, tree)
+    return leaves

@@ -1,0 +1,242 @@
+"""Layers that run as fused kernels. Each takes traced arrays, and also real NumPy or CuPy arrays."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from mesh.errors import InputError
+from planner.frontend import indexing, products  # noqa: F401 - they register the NumPy functions used here
+from planner.frontend.arrays import RECORDING, TracedArray, record, traced
+from planner.frontend.dtypes import BOOL, floating, promoted
+from planner.frontend.ufuncs import broadcast_shape, elementwise
+from strategy.graph import DType, Shape, widened
+
+__all__ = [
+    "attention",
+    "constant",
+    "cross_entropy",
+    "dropout",
+    "embedding",
+    "erf",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "logsumexp",
+    "relu",
+    "rms_norm",
+    "rotary",
+    "scope",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "stop_gradient",
+    "swiglu",
+]
+
+Array = Any
+
+
+def _apply(op: str, inputs: Sequence[Array], shape: Shape, dtype: DType, **attributes: Any) -> Array:
+    if RECORDING.get() is not None:
+        return record(op, inputs, shape, dtype, **attributes)
+    from planner.frontend import eager  # planning needs no kernels
+
+    return eager.run(op, inputs, shape, dtype, **attributes)
+
+
+def _elementwise(op: str, *inputs: Array, dtype: DType | None = None) -> Array:
+    dtype = floating(promoted(*inputs)) if dtype is None else dtype
+    if RECORDING.get() is not None:
+        return elementwise(op, inputs, dtype)
+    shape = broadcast_shape(*(x.shape for x in inputs))
+    return _apply(op, [np.broadcast_to(x, shape) for x in inputs], shape, dtype)
+
+
+def _misfit(function: str, wanted: str, *arrays: Array) -> InputError:
+    found = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays if array is not None)
+    return InputError(f"nn.{function} needs {wanted}, not {found}.")
+
+
+def _checked_rate(rate: float) -> float:
+    if not 0 <= rate < 1:
+        raise InputError(f"A dropout rate must be at least 0 and below 1, not {rate}.")
+    return float(rate)
+
+
+@contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Prefixes the names of the ops traced inside it. Scopes nest."""
+    recording = RECORDING.get()
+    if recording is None:
+        yield
+        return
+    outer = recording.builder.scope
+    recording.builder.scope = f"{outer}.{name}" if outer else str(name)
+    try:
+        yield
+    finally:
+        recording.builder.scope = outer
+
+
+def constant(array: Array) -> Array:
+    """In a trace, the array as a traced one. What is computed from it then runs on the device and is not stored."""
+    return array if RECORDING.get() is None else traced(array)
+
+
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """x[..., in], weight[out, in], bias[out] -> [..., out]."""
+    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise _misfit("linear", "x[..., in] and weight[out, in]", x, weight)
+    if RECORDING.get() is not None:
+        y = products.einsum("...i,oi->...o", x, weight)
+    else:
+        y = (x @ weight.T).astype(promoted(x, weight), copy=False)
+    return y if bias is None else y + bias
+
+
+def embedding(table: Array, ids: Array) -> Array:
+    """table[rows, width], ids[...] -> [..., width]. Unlike in `table[ids]`, a negative id is an error."""
+    if len(table.shape) != 2 or ids.dtype.kind not in "iu":
+        raise _misfit("embedding", "table[rows, width] and integer ids", table, ids)
+    return _apply("embedding", [table, ids], (*ids.shape, table.shape[1]), table.dtype)
+
+
+def softmax(x: Array, axis: int = -1) -> Array:
+    rows = np.moveaxis(x, axis, -1)
+    return np.moveaxis(_apply("softmax", [rows], rows.shape, floating(x.dtype)), -1, axis)
+
+
+def _shifted(x: Array, axis: Any) -> tuple[Array, Array, Array]:
+    """The maximum, x less that, and the log-sum-exp of the latter."""
+    largest = stop_gradient(x).max(axis, keepdims=True).astype(floating(x.dtype), copy=False)
+    largest = np.where(np.isinf(largest), np.zeros_like(largest), largest)
+    shifted = x - largest
+    mass = np.exp(shifted).sum(axis, dtype=widened(shifted.dtype), keepdims=True)
+    return largest, shifted, np.log(mass).astype(shifted.dtype, copy=False)
+
+
+def logsumexp(x: Array, axis: Any = -1, keepdims: bool = False) -> Array:
+    largest, _, rest = _shifted(x, axis)
+    return largest + rest if keepdims else (largest + rest).squeeze(axis)
+
+
+def log_softmax(x: Array, axis: int = -1) -> Array:
+    _, shifted, rest = _shifted(x, axis)
+    return shifted - rest
+
+
+def _norm(function: str, operands: Sequence[Array], eps: float, center: bool) -> Array:
+    x = operands[0]
+    if not x.shape or any(one.shape != x.shape[-1:] for one in operands[1:]):
+        raise _misfit(function, "x[..., n] and parameters of shape [n]", *operands)
+    return _apply("norm", operands, x.shape, floating(promoted(*operands)), eps=float(eps), center=center)
+
+
+def layer_norm(x: Array, weight: Array, bias: Array | None = None, eps: float = 1e-5) -> Array:
+    return _norm("layer_norm", [x, weight] if bias is None else [x, weight, bias], eps, center=True)
+
+
+def rms_norm(x: Array, weight: Array, eps: float = 1e-6) -> Array:
+    return _norm("rms_norm", [x, weight], eps, center=False)
+
+
+def rotary(x: Array, cos: Array, sin: Array) -> Array:
+    """Rotates x[b, s, heads, d] by the tables [s, d / 2] or [b, s, d / 2], pairing element i with i + d / 2."""
+    fits = len(x.shape) == 4 and x.shape[3] % 2 == 0 and cos.shape == sin.shape
+    if not fits or cos.shape[-2:] != (x.shape[1], x.shape[3] // 2) or cos.shape[:-2] not in ((), (1,), x.shape[:1]):
+        raise _misfit("rotary", "x[b, s, heads, d] with cos and sin of shape [s, d / 2] or [b, s, d / 2]", x, cos, sin)
+    if any(type(table) is TracedArray and table.term.differentiable for table in (cos, sin)):
+        raise InputError(
+            "nn.rotary gives its tables no gradient, but these depend on a parameter. "
+            "Pass them through nn.stop_gradient, or write the rotation with NumPy functions."
+        )
+    tables = [table if len(table.shape) == 3 else table.reshape(1, *table.shape) for table in (cos, sin)]
+    return _apply("rotary", [x, *tables], x.shape, floating(x.dtype))
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    key_mask: Array | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Array:
+    """q[b, s, heads, d], k[b, t, kv, d], v[b, t, kv, e] -> [b, s, heads, e].
+
+    With `causal`, query i sees the keys up to i, and with a `window` only the last that many of them. `key_mask[b, t]`
+    is true for the keys that may be seen. A query that sees no key gives zeros.
+    """
+    fits = len(q.shape) == len(k.shape) == len(v.shape) == 4 and k.shape[:3] == v.shape[:3]
+    if not fits or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]) or q.shape[2] % k.shape[2]:
+        raise _misfit("attention", "q[b, s, heads, d], k[b, t, kv, d], v[b, t, kv, e], kv dividing heads", q, k, v)
+    (b, s, heads, d), (_, t, kv, e) = q.shape, v.shape
+    if window is not None and (window < 1 or not causal):
+        raise InputError(f"nn.attention takes a window of at least 1, with causal=True, not window={window}.")
+    inputs = [q.reshape(b, s, kv, heads // kv, d), k, v]
+    if key_mask is not None:
+        if key_mask.shape != (b, t):
+            raise _misfit("attention", f"a key_mask of shape {[b, t]}", key_mask)
+        inputs.append(key_mask if key_mask.dtype == BOOL else key_mask != 0)
+    settings = {"causal": bool(causal), "window": int(window or 0), "rate": _checked_rate(dropout)}
+    scale = d**-0.5 if scale is None else float(scale)
+    out = _apply("attention", inputs, (b, s, kv, heads // kv, e), floating(promoted(q, k, v)), scale=scale, **settings)
+    return out.reshape(b, s, heads, e)
+
+
+def dropout(x: Array, rate: float) -> Array:
+    rate = _checked_rate(rate)
+    return _apply("dropout", [x], x.shape, floating(x.dtype), rate=rate) if rate else x
+
+
+def cross_entropy(logits: Array, labels: Array, *, ignore_index: int = -100, reduction: str = "mean") -> Array:
+    """logits[..., classes], labels[...] -> the loss, in float32 or wider. The mean is over the labels not ignored."""
+    if not logits.shape or logits.shape[:-1] != labels.shape or labels.dtype.kind not in "iu":
+        raise _misfit("cross_entropy", "logits[..., classes] and integer labels[...]", logits, labels)
+    if reduction not in ("mean", "sum", "none"):
+        raise InputError(f"nn.cross_entropy takes the reduction 'mean', 'sum' or 'none', not {reduction!r}.")
+    wide = widened(floating(logits.dtype))
+    valid = constant(labels) != ignore_index
+    losses = _apply("cross_entropy", [logits, labels], labels.shape, wide, ignore_index=int(ignore_index))
+    losses = np.where(valid, losses, 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / np.maximum(valid.sum(dtype=wide), 1)
+
+
+def relu(x: Array) -> Array:
+    return _elementwise("relu", x, dtype=x.dtype)
+
+
+def gelu(x: Array, approximate: bool = False) -> Array:
+    """With `approximate`, the tanh form."""
+    if approximate not in (False, True):
+        raise InputError(f"nn.gelu takes approximate=True or False, not {approximate!r}.")
+    return _elementwise("gelu_tanh" if approximate else "gelu", x)
+
+
+def silu(x: Array) -> Array:
+    return _elementwise("silu", x)
+
+
+def swiglu(gate: Array, up: Array) -> Array:
+    """silu(gate) * up."""
+    return _elementwise("silu_multiply", gate, up)
+
+
+def sigmoid(x: Array) -> Array:
+    return _elementwise("sigmoid", x)
+
+
+def erf(x: Array) -> Array:
+    return _elementwise("erf", x)
+
+
+def stop_gradient(x: Array) -> Array:
+    return _elementwise("stop_gradient", x, dtype=x.dtype)
