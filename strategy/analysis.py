@@ -72,6 +72,10 @@ class Analysis:
         dtype = self.graph.tensors[tensor].dtype
         return widened(dtype) if tensor in self.graph.weights else dtype
 
+    def gradient_reads(self, tensor: int) -> list[Read]:
+        """The reads of a tensor that contribute to its gradient."""
+        return [read for read in self.graph.readers[tensor] if read.operand in self.routines[read.node].gradients]
+
     @cached_property
     def batch(self) -> Trail:
         return self._follow(self.graph.batch_axes)
@@ -109,7 +113,7 @@ class Analysis:
                     summed.add(node.output)
             elif terms:
                 group = next((group for group in rule.linear if terms.issubset(group)), None)
-                if group is None or not is_float(graph.tensors[node.output].dtype):
+                if group is None:
                     return Batching(f"{node.name} is not linear in a sum over the batch")
                 shared.update(Read(index, position) for position in group if position not in terms)
                 summed.add(node.output)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from strategy.graph import Dims, Graph, Node, Shape
+from strategy.graph import Dims, Graph, Node, Shape, is_float
 from strategy.layout import Layout
 from strategy.ops.base import Label, Signature
 
@@ -83,6 +83,12 @@ class Rule:
         return Port(Layout(splits, value), Layout(splits, gradient))
 
 
+def effective(choice: Choice, mesh_shape: Shape) -> Choice:
+    """The choice with the axes of one device left unused, so that they cause no collective."""
+    return tuple(entry if size > 1 else UNUSED for entry, size in zip(choice, mesh_shape, strict=True))
+
+
+@lru_cache(maxsize=2**14)
 def resting_port(choice: Choice, factors: int) -> Port:
     """The port of `Rule.identity` under a choice."""
     return Rule.identity((0,) * factors).output_port(choice)
@@ -117,7 +123,8 @@ def factor_rule(graph: Graph, node: Node, signature: Signature) -> tuple[Rule, t
                     raise ValueError(f"the operands of {node.name} disagree on the factors of a dimension")
         stored.append(tuple(at[position] for position in range(len(factors))))
         viewed.append(tuple(tuple(at[position] for position in positions) for positions in axes))
-    linear = tuple(tuple(group) for group in signature.linear)
+    floats = [is_float(graph.tensors[tensor].dtype) for tensor, _ in terms]
+    linear = tuple(tuple(group) for group in signature.linear if all(floats[term] for term in (*group, -1)))
     return Rule(tuple(sizes), tuple(kinds), tuple(stored[:-1]), stored[-1], linear), tuple(viewed)
 
 

@@ -85,8 +85,8 @@ def _silu_derivative(m: Any, g: Any, a: Any) -> Any:
     return g * gate * (1.0 + a * (1.0 - gate))
 
 
-def _share_of_larger(m: Any, g: Any, mine: Any, other: Any) -> Any:
-    return m.where(mine == other, 0.5 * g, m.where(mine > other, g, 0.0))
+def _share_of_larger(m: Any, g: Any, a: Any, b: Any) -> Any:
+    return m.where(a == b, 0.5 * g, m.where(a > b, g, 0.0))
 
 
 FUNCTIONS: dict[str, Elementwise] = {
@@ -108,13 +108,13 @@ FUNCTIONS: dict[str, Elementwise] = {
     ),
     "maximum": Elementwise(
         lambda m, a, b: m.maximum(a, b),
-        lambda m, g, a, b: _share_of_larger(m, g, a, b),
+        _share_of_larger,
         lambda m, g, a, b: _share_of_larger(m, g, b, a),
     ),
     "minimum": Elementwise(
         lambda m, a, b: m.minimum(a, b),
         lambda m, g, a, b: _share_of_larger(m, g, b, a),
-        lambda m, g, a, b: _share_of_larger(m, g, a, b),
+        _share_of_larger,
     ),
     "where": Elementwise(
         lambda m, a, b, c: m.where(a, b, c),

@@ -1,0 +1,76 @@
+"""Binds an op's kernel call to one rank's shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any
+
+from cuda_kernels import Array
+from strategy.layout import Box, extent
+from strategy.program import Call, Place
+from strategy.routine import SALT, Length, LocalShape, Spans, Start, Value
+
+
+class View:
+    """Goes between an array as it is stored, with an axis for each factor, and as a kernel sees it."""
+
+    def __init__(self, value: Value, stored: Sequence[int], sizes: Sequence[int]) -> None:
+        seen = sum(value.dims, ())
+        self.shape = tuple(prod(sizes[factor] for factor in dim) for dim in value.dims)
+        self.factors = tuple(sizes[factor] for factor in seen)
+        self.is_permuted = seen != tuple(stored)
+        self.to_seen = tuple(stored.index(factor) for factor in seen)
+        self.to_stored = tuple(seen.index(factor) for factor in stored)
+
+    def seen(self, array: Array) -> Array:
+        if self.is_permuted:
+            array = array.transpose(self.to_seen)
+        return array if array.shape == self.shape else array.reshape(self.shape)
+
+    def stored(self, array: Array) -> Array:
+        if array.shape != self.factors:
+            array = array.reshape(self.factors)
+        return array.transpose(self.to_stored) if self.is_permuted else array
+
+
+class BoundCall:
+    def __init__(self, call: Call, place: Place, kernels: Mapping[str, Callable[..., Any]]) -> None:
+        step, routine = call.step, call.routine
+        box = call.sharding.box(place)
+        self._kernel = kernels[step.kernel]
+        self._inputs, self._outputs = (
+            [
+                None if value.slot == routine.seed else View(value, routine.slots[value.slot].factors, extent(box))
+                for value in values
+            ]
+            for values in (step.inputs, step.outputs)
+        )
+        self._attributes = {name: _local(value, box, routine.rule.sizes) for name, value in step.attributes.items()}
+        self._salted = [name for name, value in step.attributes.items() if value is SALT]
+
+    def __call__(self, arrays: Sequence[Array], node: int) -> list[Array]:
+        attributes = self._attributes | dict.fromkeys(self._salted, node) if self._salted else self._attributes
+        operands = [view.seen(array) if view else array for view, array in zip(self._inputs, arrays, strict=True)]
+        results = self._kernel(*operands, **attributes)
+        if not isinstance(results, tuple):
+            results = (results,)
+        return [view.stored(array) if view else array for view, array in zip(self._outputs, results, strict=True)]
+
+
+def _local(attribute: object, box: Box, sizes: Sequence[int]) -> object:
+    counts = extent(box)
+    match attribute:
+        case Length():
+            return sum(prod(counts[factor] for factor in dim) for dim in attribute.dims)
+        case LocalShape(dims):
+            return tuple(prod(counts[factor] for factor in dim) for dim in dims)
+        case Start(dim):
+            return box[dim[0]][0] * prod(sizes[factor] for factor in dim[1:]) if dim else 0
+        case Spans(dims):
+            factors = sum(dims, ())
+            return tuple(
+                (box[factor][0], counts[factor], prod(sizes[minor] for minor in factors[depth + 1 :]))
+                for depth, factor in enumerate(factors)
+            )
+    return attribute

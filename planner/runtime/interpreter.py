@@ -1,0 +1,193 @@
+"""Executes a stage's program on one rank. It touches no other rank's memory: it yields requests to a transport."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from cuda_kernels import Array, Backend
+from cuda_kernels.transport import AllReduce, RankWork
+from planner.runtime.calls import BoundCall
+from planner.runtime.movement import BoundReshard, BoundTransfer, place_of
+from planner.runtime.state import RankState, Update, read_box
+from strategy import program as actions
+from strategy.graph import Graph
+from strategy.layout import Box, Layout
+from strategy.program import Buffer, Instruction, Phase, Place, Program
+
+T = TypeVar("T")
+
+
+class Piece(NamedTuple):
+    """A rank's shard of a result, on its device. The terms of a partial sum have the same box."""
+
+    box: Box
+    array: Array
+
+
+@dataclass
+class StepRequest:
+    inputs: Mapping[int, Any]
+    seed: tuple[int, int]  # the run's seed and the step
+    update: Update | None  # None leaves the weights as they are
+    keep_gradients: bool = False
+
+
+@dataclass
+class StepResult:
+    outputs: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
+    gradients: dict[int, Piece] = field(default_factory=dict)
+    squared_norm: Array | None = None
+
+
+@cache
+def _scaled_sum(scale: float) -> Callable[..., Any]:
+    def formula(m: Any, *terms: Any) -> Any:
+        total = sum(terms[1:], terms[0])
+        return total if scale == 1.0 else total * scale
+
+    return formula
+
+
+class Interpreter:
+    def __init__(
+        self, graph: Graph, program: Program, stage: int, rank: int, backend: Backend, state: RankState
+    ) -> None:
+        self._graph, self._program, self._rank, self._backend, self._state = graph, program, rank, backend, state
+        self._stage = program.stages[stage]
+        self._places = [
+            place_of(self._stage.mesh, rank, program.micro_batches, micro) for micro in range(program.micro_batches)
+        ]
+        self._everyone = tuple(rank for one in program.stages for rank in one.mesh.process_ids)
+        self._bound: dict[Hashable, Any] = {}
+        self._loaded: dict[Hashable, Array] = {}
+
+    def step(self, request: StepRequest) -> RankWork[StepResult]:
+        result = StepResult()
+        self._state.gradients.clear()
+        self._loaded.clear()
+        live: dict[int, dict[Buffer, Array]] = defaultdict(dict)
+        for kind, chunk, micro in self._stage.tasks:
+            yield from self._run(self._stage.passes[kind, chunk], self._places[micro], live[micro], request, result)
+        yield from self._run(self._stage.update, self._places[0], {}, request, result)
+        return result
+
+    def _bind(self, key: Hashable, make: Callable[..., T], *arguments: Any) -> T:
+        if key not in self._bound:
+            self._bound[key] = make(*arguments)
+        bound: T = self._bound[key]
+        return bound
+
+    def _run(
+        self, phase: Phase, place: Place, live: dict[Buffer, Array], request: StepRequest, result: StepResult
+    ) -> RankWork[None]:
+        for instruction, frees in zip(phase.instructions, phase.frees, strict=True):
+            action, reads, writes, node = instruction
+            arrays: Sequence[Array] = [live[buffer] for buffer in reads]
+            if isinstance(action, actions.Call):
+                call = self._bind((action, place.micro_batch), BoundCall, action, place, self._backend.kernels)
+                arrays = call(arrays, node)
+            elif isinstance(action, actions.Reshard | actions.Send | actions.Receive):
+                arrays = yield from self._move(instruction, arrays, place)
+            elif isinstance(action, actions.Optimize):
+                arrays = yield from self._optimize(action, arrays, request, result)
+                if request.update is None:
+                    return
+            else:
+                arrays = self._locally(instruction, arrays, place, request, result)
+            live.update(zip(writes, arrays, strict=True))
+            for buffer in frees:
+                del live[buffer]
+
+    def _move(self, instruction: Instruction, arrays: Sequence[Array], place: Place) -> RankWork[list[Array]]:
+        action, reads, writes, _ = instruction
+        mesh, micro = self._stage.mesh, place.micro_batch
+        if isinstance(action, actions.Reshard):
+            arguments = (action, reads[0].sharding, writes[0].sharding)
+            reshard = self._bind((*arguments, micro), BoundReshard, *arguments, mesh, self._rank, place)
+            return [(yield from reshard(arrays[0], self._backend))]
+        assert isinstance(action, actions.Send | actions.Receive)
+        (buffer,) = reads or writes
+        here, there = (
+            (mesh, buffer.sharding),
+            (self._program.stages[action.stage].mesh, buffer.sharding.laid_out(action.layout)),
+        )
+        ends = (here, there) if reads else (there, here)
+        transfer = self._bind((action, micro), BoundTransfer, *ends, self._rank, place, bool(reads))
+        if reads:
+            yield from transfer.send(arrays[0], (action.tag, micro), self._backend)
+            return []
+        return [(yield from transfer.receive(buffer.dtype, (action.tag, micro), self._backend))]
+
+    def _locally(
+        self, instruction: Instruction, arrays: Sequence[Array], place: Place, request: StepRequest, result: StepResult
+    ) -> Sequence[Array]:
+        action, reads, writes, _ = instruction
+        state = self._state
+        match action:
+            case actions.Weight(tensor):
+                return [state.weights[tensor]]
+            case actions.Add(scale) if arrays:
+                settings = {"formula": _scaled_sum(scale), "dtypes": (writes[0].dtype,), "shape": arrays[0].shape}
+                return list(self._backend.kernels["elementwise"](*arrays, **settings))
+            case actions.Add(scale):
+                return [
+                    self._bind((action, writes[0].dtype), self._backend.from_host, np.array(scale, writes[0].dtype))
+                ]
+            case actions.Load(tensor):
+                return [self._load(tensor, writes[0], place, request)]
+            case actions.Gradient(tensor):
+                return [state.gradients.pop(tensor)]
+            case actions.Accumulate(tensor, owned):
+                state.accumulate(tensor, arrays[0], owned)
+            case actions.Store(tensor):
+                state.weights[tensor] = arrays[0]
+            case actions.Output(name) if self._reports(name, reads[0], place):
+                result.outputs[name].append(Piece(reads[0].sharding.box(place), arrays[0]))
+        return []
+
+    def _reports(self, name: str, buffer: Buffer, place: Place) -> bool:
+        """Whether this shard adds to an output, rather than repeating another rank's or micro-batch's."""
+        is_term = self._graph.outputs[name].tensor in self._graph.analysis.batching.summed
+        is_new = not place.micro_batch or buffer.sharding.batch is not None or is_term
+        return is_new and self._state.is_first_replica(buffer.sharding.layout)
+
+    def _load(self, tensor: int | None, buffer: Buffer, place: Place, request: StepRequest) -> Array:
+        box = buffer.sharding.box(place)
+        is_constant = tensor in self._graph.constants
+        # What belongs to one micro-batch is freed with it. The rest is loaded once a step, or once in all.
+        kept = {} if buffer.sharding.batch is not None else self._bound if is_constant else self._loaded
+        if (tensor, box) not in kept:
+            if tensor is None:
+                part = np.array(request.seed)
+            else:
+                source = (self._graph.constants if is_constant else request.inputs)[tensor]
+                part = read_box(source, self._graph.tensors[tensor], box)
+            kept[tensor, box] = self._backend.from_host(part.astype(buffer.dtype, copy=False))
+        return kept[tensor, box]
+
+    def _optimize(
+        self, action: actions.Optimize, gradients: Sequence[Array], request: StepRequest, result: StepResult
+    ) -> RankWork[list[Array]]:
+        state = self._state
+        gradients = [array if array.flags.c_contiguous else array.copy(order="C") for array in gradients]
+        layouts: dict[int, Layout] = {tensor: self._stage.weights[tensor].state for tensor in action.counted}
+        own = {
+            tensor: gradient
+            for tensor, gradient in zip(action.tensors, gradients, strict=True)
+            if tensor in layouts and state.is_first_replica(layouts[tensor])
+        }
+        if request.keep_gradients:
+            result.gradients = {tensor: Piece(state.box(tensor, layouts[tensor]), own[tensor]) for tensor in own}
+        squared_norm = self._backend.kernels["sum_of_squares"](*own.values())
+        if len(self._everyone) > 1:
+            squared_norm = yield AllReduce(self._everyone, squared_norm, "sum")
+        result.squared_norm = squared_norm
+        if request.update is None:
+            return []
+        return state.update(action.tensors, gradients, action.regathered, squared_norm, request.update)

@@ -1,0 +1,121 @@
+"""One rank's shards of the weights, the gradients and the optimizer state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from cuda_kernels import Array, Backend
+from planner.runtime.movement import slices
+from strategy.graph import Graph, Tensor, widened
+from strategy.layout import Box, Layout, extent, overlap
+from strategy.program import Place, Sharding
+from strategy.storage import OPTIMIZER_MOMENTS, StoredLayouts
+
+
+@dataclass(frozen=True)
+class Update:
+    """The optimizer's settings for one step, which counts from 1."""
+
+    optimizer: str
+    step: int
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    max_norm: float | None
+
+
+def read_box(source: Any, tensor: Tensor, box: Box) -> Array:
+    """A box of a tensor's factors, reading from `source` only the range of each dimension that covers it."""
+    cover = [(0, size) for size in tensor.factors]
+    ranges = []
+    for dim, axes in zip(tensor.dims, tensor.axes, strict=True):
+        start, stop = box[axes[0]] if axes else (0, 1)
+        ranges.append(slice(start * prod(dim[1:]), stop * prod(dim[1:])))
+        if axes:
+            cover[axes[0]] = start, stop
+    if not all(extent(box)):
+        return np.empty(extent(box), source.dtype)
+    part = source[tuple(ranges)] if ranges else source
+    if not hasattr(part, "__cuda_array_interface__"):
+        part = np.asarray(part)
+    return part.reshape(extent(tuple(cover)))[slices(overlap(tuple(cover), box))]
+
+
+class RankState:
+    def __init__(
+        self,
+        graph: Graph,
+        layouts: Mapping[int, StoredLayouts],
+        place: Place,
+        backend: Backend,
+        values: Mapping[int, Any],
+        optimizer: str,
+    ) -> None:
+        self._graph, self._layouts, self._place, self._backend = graph, layouts, place, backend
+        self.weights: dict[int, Array] = {}
+        self.masters: dict[int, Array] = {}
+        self.moments: dict[int, list[Array]] = {}
+        self.gradients: dict[int, Array] = {}
+        for index, layout in layouts.items():
+            dtype = graph.tensors[index].dtype
+            self.weights[index] = self._load(values[index], index, layout.weight, dtype)
+            if index in graph.analysis.differentiated:
+                is_own_master = layout.state == layout.weight and widened(dtype) == dtype
+                master = (
+                    self.weights[index]
+                    if is_own_master
+                    else self._load(values[index], index, layout.state, widened(dtype))
+                )
+                self.masters[index] = master
+                with backend.activate():
+                    self.moments[index] = [backend.xp.zeros_like(master) for _ in range(OPTIMIZER_MOMENTS[optimizer])]
+
+    def box(self, tensor: int, layout: Layout) -> Box:
+        return Sharding(self._graph.tensors[tensor].factors, layout).box(self._place)
+
+    def _load(self, source: Any, index: int, layout: Layout, dtype: np.dtype[Any]) -> Array:
+        part = read_box(source, self._graph.tensors[index], self.box(index, layout))
+        return self._backend.from_host(part.astype(dtype, copy=False))
+
+    def accumulate(self, tensor: int, term: Array, owned: bool) -> None:
+        if tensor in self.gradients:
+            self._backend.kernels["accumulate"](self.gradients[tensor], term)
+        else:
+            self.gradients[tensor] = term if owned and term.flags.c_contiguous else term.copy(order="C")
+
+    def is_first_replica(self, layout: Layout) -> bool:
+        return not any(self._place.coordinate[axis] for axis in layout.replica_axes(len(self._place.coordinate)))
+
+    def update(
+        self,
+        tensors: Sequence[int],
+        gradients: Sequence[Array],
+        regathered: Sequence[int],
+        squared_norm: Array,
+        how: Update,
+    ) -> list[Array]:
+        """Updates the masters and the weights that lie as they do. Returns the new shards of the others."""
+        backend, graph = self._backend, self._graph
+        masters = [self.masters[tensor] for tensor in tensors]
+        shards = {tensor: self.weights[tensor] for tensor in tensors}
+        for tensor in regathered:
+            master, dtype = self.masters[tensor], graph.tensors[tensor].dtype
+            shards[tensor] = master if master.dtype == dtype else backend.xp.empty(master.shape, dtype)
+        copies = [None if shards[tensor] is self.masters[tensor] else shards[tensor] for tensor in tensors]
+        first, second = (
+            [self.moments[tensor][k] for tensor in tensors if len(self.moments[tensor]) > k] for k in (0, 1)
+        )
+        common = {"decays": [how.weight_decay] * len(tensors), "lr": how.lr, "max_norm": how.max_norm}
+        if how.optimizer == "adamw":
+            settings = {"beta1": how.betas[0], "beta2": how.betas[1], "eps": how.eps, "step": how.step}
+            backend.kernels["adamw"](masters, gradients, first, second, copies, squared_norm, **common, **settings)
+        else:
+            momentum = how.betas[0] if how.optimizer == "momentum" else 0.0
+            backend.kernels["sgd"](masters, gradients, first, copies, squared_norm, **common, momentum=momentum)
+        return [shards[tensor] for tensor in regathered]

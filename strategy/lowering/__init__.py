@@ -1,0 +1,29 @@
+"""Turns a plan into the program of each stage."""
+
+from __future__ import annotations
+
+from strategy.lowering.chunk import ChunkLowering
+from strategy.lowering.ordering import phases, prefetched, split_backward
+from strategy.lowering.placement import Placements
+from strategy.lowering.update import lower_update
+from strategy.plan import Plan
+from strategy.program import Phase, Program, StageProgram
+from strategy.schedule import Pass, Schedule
+
+
+def lower(plan: Plan) -> Program:
+    placements = Placements(plan)
+    passes: list[dict[tuple[Pass, int], Phase]] = [{} for _ in plan.stages]
+    for index in range(len(plan.chunks)):
+        chunk = ChunkLowering(plan, index, placements)
+        work = [chunk.forward()]
+        if plan.graph.trainable:
+            backward = chunk.backward()
+            work += split_backward(backward) if plan.schedule is Schedule.ZERO_BUBBLE else [backward]
+        for kind, phase in zip(Pass, phases([prefetched(part) for part in work]), strict=False):
+            passes[plan.stage_of_chunk(index)][kind, index] = phase
+    stages = []
+    for index, stage in enumerate(plan.stages):
+        (update,) = phases([lower_update(plan, index, placements)])
+        stages.append(StageProgram(stage.mesh, placements.stored[index], plan.tasks(index), passes[index], update))
+    return Program(tuple(stages), plan.micro_batches)

@@ -1,0 +1,52 @@
+"""The instructions that end a step: reduce the gradients, run the optimizer and hand out the new weights."""
+
+from __future__ import annotations
+
+from strategy.lowering.placement import Placements
+from strategy.lowering.writer import Writer
+from strategy.plan import Plan
+from strategy.program import Buffer, Gradient, Instruction, Optimize, Receive, Send, Store
+
+
+def lower_update(plan: Plan, stage: int, placements: Placements) -> list[Instruction]:
+    graph, stored, contributors = plan.graph, placements.stored[stage], placements.gradient_stages
+    writer = Writer(plan.stages[stage])
+    if not graph.trainable:
+        return []
+    trained = tuple(
+        sorted((tensor for tensor in stored if tensor in contributors), key=lambda one: graph.readers[one][0])
+    )
+    holders = {tensor: [index for index, held in enumerate(placements.stored) if tensor in held] for tensor in trained}
+    states = {tensor: placements.sharding(tensor, stored[tensor].state) for tensor in trained}
+
+    own: dict[int, Buffer] = {}
+    for tensor in reversed(trained):
+        if stage in contributors[tensor]:
+            sharding = states[tensor].laid_out(stored[tensor].gradient)
+            total = writer.make(Gradient(tensor), (), sharding, graph.analysis.gradient_dtype(tensor))
+            own[tensor] = writer.route(tensor, total, stored[tensor].state, background=True)
+            for peer in holders[tensor]:
+                if peer != stage:
+                    writer.emit(Send(peer, placements.stored[peer][tensor].state, (tensor, stage, peer)), [own[tensor]])
+
+    # Every copy of a tied weight adds the same terms in the same order, so the copies stay equal to the last bit.
+    gradients = []
+    for tensor in trained:
+        dtype = graph.analysis.gradient_dtype(tensor)
+        terms = [
+            own[tensor]
+            if peer == stage
+            else writer.make(
+                Receive(peer, placements.stored[peer][tensor].state, (tensor, peer, stage)), (), states[tensor], dtype
+            )
+            for peer in contributors[tensor]
+        ]
+        gradients.append(writer.add(terms))
+
+    regathered = tuple(tensor for tensor in trained if stored[tensor].state != stored[tensor].weight)
+    shards = [Buffer(states[tensor], graph.tensors[tensor].dtype) for tensor in regathered]
+    counted = frozenset(tensor for tensor in trained if holders[tensor][0] == stage)
+    writer.emit(Optimize(trained, regathered, counted), gradients, shards)
+    for tensor, shard in zip(regathered, shards, strict=True):
+        writer.emit(Store(tensor), [writer.route(tensor, shard, stored[tensor].weight, background=True)])
+    return writer.instructions

@@ -1,0 +1,181 @@
+"""What the ranks of each stage execute. The simulator and every runtime read this and nothing else.
+
+All ranks of a stage share one list of instructions; a rank's own shard of each buffer follows from its coordinate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mesh import ProcessMesh
+from mesh.shards import nested_piece
+from strategy.graph import DType, Shape
+from strategy.layout import Box, Layout
+from strategy.routes import Move
+from strategy.routine import Routine, Step
+from strategy.schedule import Pass, Task
+from strategy.storage import StoredLayouts
+
+
+class Place(NamedTuple):
+    """One device's view of one micro-batch."""
+
+    mesh_shape: Shape
+    coordinate: Shape
+    micro_batches: int = 1
+    micro_batch: int = 0
+
+
+class Sharding(NamedTuple):
+    """A box of factors, cut first into micro-batches along the factor at `batch`, then by the layout."""
+
+    factors: Shape
+    layout: Layout
+    batch: int | None = None
+
+    def box(self, place: Place) -> Box:
+        cuts = [[(place.mesh_shape[axis], place.coordinate[axis]) for axis in axes] for axes in self.layout.splits]
+        if self.batch is not None:
+            cuts[self.batch].insert(0, (place.micro_batches, place.micro_batch))
+        return tuple(nested_piece(size, splits) for size, splits in zip(self.factors, cuts, strict=True))
+
+    def laid_out(self, layout: Layout) -> Sharding:
+        return Sharding(self.factors, layout, self.batch)
+
+
+class Buffer:
+    """A value that is written once. Each rank holds its shard as an array with one axis for each factor."""
+
+    __slots__ = ("dtype", "sharding")
+
+    def __init__(self, sharding: Sharding, dtype: DType) -> None:
+        self.sharding = sharding
+        self.dtype = dtype
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Call:
+    """One kernel of an op. `sharding` is that of the rule's factors."""
+
+    routine: Routine
+    step: Step
+    sharding: Sharding
+
+
+@dataclass(frozen=True, slots=True)
+class Reshard:
+    move: Move
+    how: str = "sum"
+    background: bool = False  # traffic of weights and their gradients, which may overlap with compute
+
+
+@dataclass(frozen=True, slots=True)
+class Add:
+    """The sum of the buffers read, times `scale`. With nothing to read, it gives `scale` itself."""
+
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The rank's part of an input or a constant, or with no tensor the random seed."""
+
+    tensor: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """Names the stored shard of a weight. It allocates nothing."""
+
+    tensor: int
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Gives each rank of `stage` its part of the buffer under `layout`. It never waits."""
+
+    stage: int
+    layout: Layout
+    tag: Hashable
+
+
+@dataclass(frozen=True, slots=True)
+class Receive:
+    """Fills the buffer from the ranks of `stage`, which hold it under `layout`."""
+
+    stage: int
+    layout: Layout
+    tag: Hashable
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """Hands a shard of a graph output to the caller, who adds up the terms of partial sums."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Accumulate:
+    """Adds to a weight's gradient for this step. An `owned` buffer has no other name, so it can become the sum."""
+
+    tensor: int
+    owned: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Gradient:
+    """Takes the sum that `Accumulate` built."""
+
+    tensor: int
+
+
+@dataclass(frozen=True, slots=True)
+class Optimize:
+    """Clips by the global norm and updates `tensors`, whose gradients it reads. Every rank of the plan takes part.
+
+    It writes the new weights of `regathered` in the state's layout, and the other weights in place.
+    """
+
+    tensors: tuple[int, ...]
+    regathered: tuple[int, ...]
+    counted: frozenset[int]  # a weight that several stages hold counts toward the norm on the first
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Replaces the stored shard of a weight."""
+
+    tensor: int
+
+
+Action = Call | Reshard | Add | Load | Weight | Send | Receive | Output | Accumulate | Gradient | Optimize | Store
+
+
+class Instruction(NamedTuple):
+    action: Action
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    node: int = -1  # the op on whose behalf it runs
+
+
+class Phase(NamedTuple):
+    instructions: Sequence[Instruction]
+    frees: Sequence[Sequence[Buffer]]  # after each instruction
+
+
+@dataclass(frozen=True)
+class StageProgram:
+    mesh: ProcessMesh
+    weights: Mapping[int, StoredLayouts]
+    tasks: Sequence[Task]
+    passes: Mapping[tuple[Pass, int], Phase]  # by pass and chunk; a micro-batch's passes share their buffers
+    update: Phase
+
+
+@dataclass(frozen=True)
+class Program:
+    stages: tuple[StageProgram, ...]
+    micro_batches: int
