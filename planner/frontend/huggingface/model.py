@@ -1,0 +1,122 @@
+"""A model's config together with its files."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mesh.checks import whole_number
+from mesh.errors import InputError
+from planner.frontend.huggingface.config import Config, Dropout
+from planner.frontend.huggingface.decoder import decode
+from planner.frontend.huggingface.files import Files
+from planner.frontend.huggingface.parameters import HEAD, names_of, parameter_shapes
+from planner.frontend.huggingface.rope import MAX_POSITIONS
+from planner.frontend.huggingface.text import Batches, random_batches, text_batches, tokenize
+from planner.frontend.huggingface.weights import Checkpoint, LazyTensor, filled, normal
+from planner.frontend.tracing import Spec, trace
+from strategy.graph import BFLOAT16, FLOAT32, Graph, Shape
+
+DEFAULT_SEQUENCE = 4096
+MAX_BATCH = 2**24
+_TOKEN = np.dtype(np.int64)
+_LORA_A, _LORA_B = ".lora_A.weight", ".lora_B.weight"
+
+
+class Model:
+    def __init__(self, name: str, config: Config, files: Files) -> None:
+        self.name = name
+        self.config = config
+        self._files = files
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r})"
+
+    def graph(
+        self,
+        *,
+        batch: int,
+        seq: int | None = None,
+        dtype: DTypeLike | None = None,
+        forward_only: bool = False,
+        trainable: str | Iterable[str] | None = None,
+        lora_rank: int | None = None,
+        padded: bool = False,
+        dropout: bool = True,
+    ) -> Graph:
+        """The loss of `tokens` and already shifted `labels`, or with `forward_only` the logits, without dropout."""
+        config = self.config if dropout else replace(self.config, dropout=Dropout())
+        batch = whole_number(batch, "The batch size", 1, MAX_BATCH)
+        seq = min(config.context, DEFAULT_SEQUENCE) if seq is None else seq
+        seq = whole_number(seq, "The sequence length", 1, MAX_POSITIONS)
+        if not config.rope and seq > config.context:
+            raise InputError(
+                f"The sequence length is {seq:,}, but {self.name} has learned only {config.context:,} positions "
+                "(n_positions). Use a shorter sequence."
+            )
+        inputs = {"tokens": True, "labels": not forward_only, "attention_mask": padded}
+        return trace(
+            partial(decode, config),
+            {name: Spec(shape, FLOAT32) for name, shape in parameter_shapes(config).items()},
+            {name: Spec((batch, seq), _TOKEN) for name, wanted in inputs.items() if wanted},
+            name=self.name,
+            dtype=BFLOAT16 if dtype is None else dtype,
+            forward_only=forward_only,
+            trainable=trainable,
+            lora_rank=lora_rank,
+        )
+
+    @property
+    def pretrained(self) -> bool:
+        """Whether the model comes with weights. For a model on the hub, asking downloads them."""
+        return self._checkpoint is not None
+
+    def weights(self, graph: Graph, seed: int = 0) -> Mapping[str, LazyTensor]:
+        """A value for each of the graph's parameters: in its stored type if pretrained, else in float32."""
+        seed = whole_number(seed, "The seed", 0)
+        own = parameter_shapes(self.config)
+        shapes = {name: graph.tensors[tensor].shape for name, tensor in graph.parameters.items()}
+        for name in shapes:
+            if name not in own and not name.endswith((_LORA_A, _LORA_B)):
+                raise InputError(f"{self.name} has no parameter {name}. Use a graph of this model.")
+        return {
+            name: self._stored(self._checkpoint, name, shape)
+            if self._checkpoint and name in own
+            else self._initial(name, shape, seed)
+            for name, shape in shapes.items()
+        }
+
+    def batches(self, graph: Graph, *, text: str | Path | None = None, seed: int = 0) -> Batches:
+        """A function from a step to its batch: the next rows of the text, or without one seeded random tokens."""
+        if text is None:
+            return random_batches(graph, self.config.vocabulary, whole_number(seed, "The seed", 0))
+        return text_batches(graph, tokenize(Path(text), self._files, self.config.vocabulary))
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint | None:
+        return Checkpoint.find(self._files)
+
+    def _stored(self, checkpoint: Checkpoint, name: str, shape: Shape) -> LazyTensor:
+        names = names_of(self.config)
+        spellings = [name, name.removeprefix(f"{names.body}.")]
+        if self.config.tied and name == f"{names.body}.{names.embedding}.weight":
+            spellings.append(f"{HEAD}.weight")
+        found = [spelling for spelling in dict.fromkeys(spellings) if spelling in checkpoint] or [name]
+        tensor, *copies = (checkpoint.tensor(spelling, shape) for spelling in found)
+        sample = slice(None, None, max(1, shape[0] // 64))
+        if not all(np.array_equal(tensor[sample], copy[sample], equal_nan=True) for copy in copies):
+            raise InputError(
+                f"The weights of {self.name} hold different values for {' and '.join(found)}, which the config makes "
+                "one tensor. If the head is its own, set tie_word_embeddings to false."
+            )
+        return tensor
+
+    def _initial(self, name: str, shape: Shape, seed: int) -> LazyTensor:
+        if name.endswith((".bias", _LORA_B)):
+            return filled(shape, 0)
+        if len(shape) == 1:
+            return filled(shape, 1)
+        return normal(shape, self.config.initializer_range, seed, name)
