@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-_OPTIONS = ("--std=c++17",)
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")  # the second admits generic lambdas
 
 
 class CompileError(RuntimeError):
@@ -55,4 +55,4 @@ def compile_kernel(source: str, name: str, architecture: int) -> tuple[str, byte
             nvrtc.destroyProgram(program)
 
     symbol, _, cubin = cached(cache_path(source, name, options, nvrtc.getVersion()), build).partition(b"\0")
-    return symbol.decode(), cubin
+    return symbol.decode(), cubin + b"\0"  # CuPy takes the last byte for a terminator and drops it

@@ -12,6 +12,7 @@ from cuda_kernels.dtypes import FLOAT64, DType
 from cuda_kernels.launch import Array, Kernel, ceil_div
 
 _THREADS = 128
+_NARROW_INDEX_LIMIT = 2**31  # 64-bit offsets take twice the registers
 _TILE_SIDES = (1, 4, 8)
 _LOAD_COST = 4  # in instructions; a step takes two
 _BUSY_THREADS = 512  # per multiprocessor; with fewer, it waits for memory
@@ -38,7 +39,8 @@ def _plan(
     threads = ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]) * ceil_div(batch, lanes) * lanes
     strides = np.array([a_strides, b_strides]) // dtype.itemsize
     reach = (abs(strides) * [(rows, depth, batch), (depth, columns, batch)]).sum(axis=1).max()
-    index = np.dtype(np.int32 if max(reach, rows * columns * batch, threads + _THREADS) < 2**31 else np.int64)
+    largest = max(reach, rows * columns * batch, threads + _THREADS)
+    index = np.dtype(np.int32 if largest < _NARROW_INDEX_LIMIT else np.int64)
     arguments = *(launch.by_value(each, index) for each in strides), *map(index.type, (*sizes, lanes))
     kernel = launch.kernel("minplus.cu", "min_plus", dtype, index, *tile, _THREADS)
     return kernel, ceil_div(threads, _THREADS), arguments

@@ -22,9 +22,10 @@ from cuda_kernels.dtypes import accumulator
 from cuda_kernels.gpu.pieces import THREADS, Table, capacity_for, tables
 from cuda_kernels.launch import VECTOR_BYTES, Array, Kernel, ceil_div
 
-_COPY_UNROLL = 2
+_COPY_UNROLL = 4
 _SHORTEST_VECTOR_RUN = 64  # bytes; shorter runs would be mostly ragged ends
-_COMBINE_GROUP = 4
+_NARROW_INDEX_LIMIT = 2**32  # 64-bit division is much slower
+_LARGEST_GROUP = 4
 _OPERATIONS = {"sum": "Sum", "max": "Max", "min": "Min"}
 
 
@@ -85,8 +86,10 @@ def _copy_launches(
             row += [extent, to_stride // unit, source_stride // unit]
         fields.append(row + [0, 0, 0] * (most_axes - len(axes)))
         blocks.append(ceil_div(chunks, THREADS * _COPY_UNROLL))
+    index = "uint32" if max(blocks) * THREADS * _COPY_UNROLL < _NARROW_INDEX_LIMIT else "uint64"
+    template = f"Word<{unit}>", per_chunk, _COPY_UNROLL, index
     return [
-        (launch.kernel("shards.cu", "copy_pieces", f"Word<{unit}>", per_chunk, _COPY_UNROLL, table.capacity), table)
+        (launch.kernel("shards.cu", "copy_pieces", *template, table.capacity), table)
         for table in tables(blocks, fields)
     ]
 
@@ -117,13 +120,16 @@ def combine(*shards: Array, how: str) -> Array:
     if any(shard.shape != shape or shard.dtype != dtype for shard in shards):
         raise ValueError("combine takes shards of one shape and dtype.")
     dense = [launch.contiguous(shard) for shard in shards]
-    addresses = np.zeros(capacity_for(len(dense)), np.int64)
-    addresses[: len(dense)] = [launch.address(shard) for shard in dense]
+    addresses = [launch.address(shard) for shard in dense]
+    table = np.zeros(capacity_for(len(dense)), np.int64)
+    table[: len(dense)] = addresses
+    group = next(size for size in range(_LARGEST_GROUP, 0, -1) if len(dense) % size == 0)
+    aligned = gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
     result = launch.empty(shape, dtype)
-    template = dtype, accumulator(dtype, dtype), _OPERATIONS[how], _COMBINE_GROUP, len(addresses)
+    template = dtype, accumulator(dtype, dtype), _OPERATIONS[how], group, len(table)
     blocks = ceil_div(result.nbytes, THREADS * VECTOR_BYTES)
     launch.kernel("shards.cu", "combine", *template)(
-        blocks, THREADS, result, launch.by_value(addresses), len(dense), result.size
+        blocks, THREADS, result, launch.by_value(table), np.int32(len(dense)), result.size, aligned
     )
     return result
 

@@ -3,23 +3,30 @@
 
 enum FloatType { ABSENT, BFLOAT16, FLOAT16, FLOAT32, FLOAT64 };
 enum NormField { VALUES, VALUE_COUNT, VALUE_TYPE };
-enum UpdateField { COUNT, DECAY, COPY, COPY_TYPE, MASTER, GRADIENT, FIRST_STATE };
+enum UpdateField { COUNT, DECAY, COPY, COPY_TYPE, MASTER, GRADIENT };
 
 template <int BLOCK_ELEMENTS, typename T, int WORDS> DEVICE double thread_squares(const Piece<WORDS>& piece) {
-    constexpr int N = 16 / sizeof(T), UNROLL = 4;
+    constexpr int N = 16 / sizeof(T), UNROLL = 4, STRIDE = THREADS * N;
     const T* values = piece.template pointer<const T>(VALUES) + piece.block() * BLOCK_ELEMENTS;
     const int count = min(piece[VALUE_COUNT] - piece.block() * BLOCK_ELEMENTS, int64(BLOCK_ELEMENTS));
     double total = 0;
-    for (int at = threadIdx.x * N; at < count; at += UNROLL * THREADS * N) {
-        Vector<T, N> loaded[UNROLL];
+    auto add = [&](const Vector<T, N> loaded) {
 #pragma unroll
-        for (int u = 0; u < UNROLL; ++u) loaded[u] = load_some<N>(values + at + u * THREADS * N, count - at - u * THREADS * N);
+        for (int i = 0; i < N; ++i) total += convert<double>(loaded[i]) * convert<double>(loaded[i]);
+    };
+    int at = threadIdx.x * N;
+    if (uint64(values) % 16 == 0) {
+#pragma unroll 1
+        for (; at + (UNROLL - 1) * STRIDE + N <= count; at += UNROLL * STRIDE) {
+            Vector<T, N> loaded[UNROLL];
 #pragma unroll
-        for (int i = 0; i < UNROLL * N; ++i) {
-            const double value = convert<double>(loaded[i / N][i % N]);
-            total += value * value;
+            for (int u = 0; u < UNROLL; ++u) loaded[u] = load<N>(values + at + u * STRIDE);
+#pragma unroll
+            for (int u = 0; u < UNROLL; ++u) add(loaded[u]);
         }
     }
+#pragma unroll 2
+    for (; at < count; at += STRIDE) add(Part<N>(count - at, 0).read(values + at));
     return total;
 }
 
@@ -79,33 +86,35 @@ template <typename T> struct Descent {
 template <typename T, typename Rule, int BLOCK_ELEMENTS, int WORDS>
 __global__ void __launch_bounds__(THREADS)
 update(const __grid_constant__ Table<WORDS> table, const Rule rule, const double* squared_norm, double max_norm) {
-    constexpr int N = 16 / sizeof(T), SLOTS = Rule::STATES + 1;  // C++ has no arrays of length 0
+    constexpr int N = 16 / sizeof(T), ARRAYS = 2 + Rule::STATES;  // the master, the gradient, then the states
     const Piece<WORDS> piece(table);
     const T scale = squared_norm ? minimum(1.0, max_norm / (sqrt(*squared_norm) + 1e-6)) : 1.0;
     const T decay = __longlong_as_double(piece[DECAY]);
+    int64 address_bits = piece[COPY];
+    for (int a = 0; a < ARRAYS; ++a) address_bits |= piece[MASTER + a];
     const int64 start = piece.block() * BLOCK_ELEMENTS, end = min(piece[COUNT], start + BLOCK_ELEMENTS);
 #pragma unroll 1
     for (int64 at = start + threadIdx.x * N; at < end; at += THREADS * N) {
-        const int64 left = end - at;
-        Vector<T, N> weights = load_some<N>(piece.template pointer<T>(MASTER) + at, left), states[SLOTS];
-        const Vector<T, N> gradients = load_some<N>(piece.template pointer<T>(GRADIENT) + at, left);
+        with_access<N>(address_bits % 16 == 0, end - at, 0, [&](auto access) {
+            Vector<T, N> arrays[ARRAYS];
 #pragma unroll
-        for (int s = 0; s < Rule::STATES; ++s) states[s] = load_some<N>(piece.template pointer<T>(FIRST_STATE + s) + at, left);
+            for (int a = 0; a < ARRAYS; ++a) arrays[a] = access.read(piece.template pointer<T>(MASTER + a) + at);
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-            T state[SLOTS];
-            for (int s = 0; s < Rule::STATES; ++s) state[s] = states[s][i];
-            weights[i] = rule(weights[i], scale * gradients[i], decay, state);
-            for (int s = 0; s < Rule::STATES; ++s) states[s][i] = state[s];
-        }
-        store_some(piece.template pointer<T>(MASTER) + at, weights, left);
+            for (int i = 0; i < N; ++i) {
+                T element[ARRAYS];
+                for (int a = 0; a < ARRAYS; ++a) element[a] = arrays[a][i];
+                element[0] = rule(element[0], scale * element[1], decay, element + 2);
+                for (int a = 0; a < ARRAYS; ++a) arrays[a][i] = element[a];
+            }
 #pragma unroll
-        for (int s = 0; s < Rule::STATES; ++s) store_some(piece.template pointer<T>(FIRST_STATE + s) + at, states[s], left);
-        switch (piece[COPY_TYPE]) {
-            case BFLOAT16: store_some(piece.template pointer<bfloat16>(COPY) + at, weights, left); break;
-            case FLOAT16: store_some(piece.template pointer<float16>(COPY) + at, weights, left); break;
-            case FLOAT32: store_some(piece.template pointer<float>(COPY) + at, weights, left); break;
-            case FLOAT64: store_some(piece.template pointer<double>(COPY) + at, weights, left); break;
-        }
+            for (int a = 0; a < ARRAYS; ++a)
+                if (MASTER + a != GRADIENT) access.write(piece.template pointer<T>(MASTER + a) + at, arrays[a]);
+            switch (piece[COPY_TYPE]) {
+                case BFLOAT16: return access.write(piece.template pointer<bfloat16>(COPY) + at, arrays[0]);
+                case FLOAT16: return access.write(piece.template pointer<float16>(COPY) + at, arrays[0]);
+                case FLOAT32: return access.write(piece.template pointer<float>(COPY) + at, arrays[0]);
+                case FLOAT64: return access.write(piece.template pointer<double>(COPY) + at, arrays[0]);
+            }
+        });
     }
 }

@@ -37,22 +37,45 @@ template <int WORDS> struct Piece {
     template <typename T> DEVICE T* pointer(int field) const { return global_pointer<T>((*this)[field]); }
 };
 
-template <int N, typename T> DEVICE bool is_aligned(const T* at) { return uint64(at) % alignof(Vector<T, N>) == 0; }
+// Two ways to reach a thread's N elements of global memory. Whole: all of them, at an aligned address.
+template <int N> struct Whole {
+    template <typename T> DEVICE Vector<T, N> read(const T* from) const { return load<N>(from); }
 
-// Elements first <= i < end of the N at an address of any alignment, and zeros for the others.
-template <int N, typename T> DEVICE Vector<T, N> load_some(const T* from, int64 end, int first = 0) {
-    if (first <= 0 && end >= N && is_aligned<N>(from)) return load<N>(from);
-    const int stop = end < 0 ? 0 : end < N ? end : N;
-    Vector<T, N> values;
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = first <= i && i < stop ? from[i] : T{};
-    return values;
-}
+    template <typename T, typename From> DEVICE void write(T* to, const Vector<From, N> values) const {
+        using W = Word<sizeof(T) * N>;
+        union { Vector<T, N> vector; W words[sizeof(T) * N / sizeof(W)]; } both;
+        both.vector = convert<T>(values);
+        for (int i = 0; i < int(sizeof(T) * N / sizeof(W)); ++i)  // a plain store would be split, to share Part's code
+            __stwb(reinterpret_cast<W*>(to) + i, both.words[i]);
+    }
+};
 
-template <typename T, typename From, int N> DEVICE void store_some(T* to, Vector<From, N> values, int64 end, int first = 0) {
-    if (first <= 0 && end >= N && is_aligned<N>(to)) return store(to, values);
-    const int stop = end < 0 ? 0 : end < N ? end : N;
+// Part: elements first <= i < end, at any address. The others read as zeros.
+template <int N> struct Part {
+    uint32 mask;
+    static constexpr uint32 ALL = (1u << N) - 1;
+
+    Part() = default;
+    DEVICE Part(int64 end, int first) : mask(((1u << int(max(min(end, int64(N)), 0ll))) - 1) >> first << first) {}
+
+    // Neighbours share sectors, so the first of these loads brings what the others need into the L1 cache.
+    template <typename T> DEVICE Vector<T, N> read(const T* from) const {
+        Vector<T, N> values;
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-        if (first <= i && i < stop) to[i] = convert<T>(values[i]);
+        for (int i = 0; i < N; ++i) values[i] = mask >> i & 1 ? from[i] : T{};
+        return values;
+    }
+
+    template <typename T, typename From> DEVICE void write(T* to, const Vector<From, N> values) const {
+        if (mask == ALL && uint64(to) % (sizeof(T) * N) == 0) return Whole<N>{}.write(to, values);
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            if (mask >> i & 1) to[i] = convert<T>(values[i]);
+    }
+};
+
+// Calls work(access) with the quickest access that serves. Deciding once keeps branches from between the loads.
+template <int N, typename Work> DEVICE void with_access(bool aligned, int64 end, int first, Work work) {
+    if (aligned && first == 0 && end >= N) work(Whole<N>{});
+    else work(Part<N>(end, first));
 }

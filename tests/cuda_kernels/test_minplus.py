@@ -44,6 +44,13 @@ def test_min_plus_reads_views_of_either_precision(backend):
         np.testing.assert_array_equal(backend.to_host(c), by_definition(*operands(np, a, b)), strict=True)
 
 
+def test_min_plus_with_64_bit_indices(cuda_backend, monkeypatch):
+    monkeypatch.setattr("cuda_kernels.gpu.minplus._NARROW_INDEX_LIMIT", 0)
+    a = costs(np.random.default_rng(2), (19, 19, 257), np.float32)
+    c = cuda_backend.kernels["min_plus"](cuda_backend.from_host(a), cuda_backend.from_host(a))
+    np.testing.assert_array_equal(cuda_backend.to_host(c), by_definition(a, a))
+
+
 def test_shapes_that_do_not_meet_are_refused(backend):
     a = backend.from_host(np.zeros((2, 3, 4)))
     with pytest.raises(ValueError, match="cannot multiply"):

@@ -77,6 +77,14 @@ def test_pack_reads_views_and_overlapping_boxes(backend, view):
     assert_same(backend, packed, sliced_and_joined(view(np, x), boxes))
 
 
+def test_pack_with_64_bit_indices(cuda_backend, monkeypatch):
+    monkeypatch.setattr("cuda_kernels.gpu.shards._NARROW_INDEX_LIMIT", 0)
+    x = random_array(np.random.default_rng(0), (11, 13, 171), bfloat16)
+    boxes = ((0, 11), (2, 13), (1, 170)), ((3, 5), (0, 2), (0, 9))
+    packed = cuda_backend.kernels["pack"](cuda_backend.from_host(x), boxes=boxes)
+    assert_same(cuda_backend, packed, sliced_and_joined(x, boxes))
+
+
 def test_unpack_reads_a_strided_buffer(backend):
     flat = backend.from_host(np.arange(12))[::2]
     unpacked = backend.kernels["unpack"](flat, boxes=(((0, 2), (0, 1)), ((0, 2), (1, 3))), shape=(2, 3))

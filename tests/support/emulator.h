@@ -105,6 +105,7 @@ VECTORS(float, float) VECTORS(double, double) VECTORS(int, int) VECTORS(uint, un
 
 template <typename T> T __ldg(const T* at) { return *at; }
 template <typename T> T __ldcs(const T* at) { return *at; }
+template <typename T> void __stwb(T* at, T value) { *at = value; }
 template <typename T> void __stcs(T* at, T value) { *at = value; }
 
 // In a namespace, so that these do not take the place of the C library's functions that they call.
