@@ -17,6 +17,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from strategy.analysis import Analysis
+    from strategy.sizing import SizingSource
 
 Shape = tuple[int, ...]
 Dims = tuple[tuple[int, ...], ...]
@@ -101,6 +102,7 @@ class Graph:
     # For the inputs that have one, the position of the factor that counts rows, and of the one that counts tokens.
     batch_axes: Mapping[int, int] = field(default_factory=dict)
     sequence_axes: Mapping[int, int] = field(default_factory=dict)
+    sizing: SizingSource | None = None  # read through `strategy.sizing`
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {len(self.nodes)} ops, {self.parameter_count:,} parameters)"
@@ -145,6 +147,6 @@ class Graph:
 
     @cached_property
     def analysis(self) -> Analysis:
-        from strategy.analysis import Analysis  # noqa: PLC0415 - the ops that it needs are built on this module
+        from strategy.analysis import Analysis
 
         return Analysis(self)

@@ -5,7 +5,7 @@ All ranks of a stage share one list of instructions; a rank's own shard of each 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -92,13 +92,21 @@ class Weight:
     tensor: int
 
 
+class Tag(NamedTuple):
+    """Tells transfers apart. The ends are chunks, or in the update stages."""
+
+    tensor: int
+    source: int
+    target: int
+
+
 @dataclass(frozen=True, slots=True)
 class Send:
     """Gives each rank of `stage` its part of the buffer under `layout`. It never waits."""
 
     stage: int
     layout: Layout
-    tag: Hashable
+    tag: Tag
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +115,7 @@ class Receive:
 
     stage: int
     layout: Layout
-    tag: Hashable
+    tag: Tag
 
 
 @dataclass(frozen=True, slots=True)

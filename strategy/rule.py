@@ -9,10 +9,11 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from strategy.graph import Dims, Graph, Node, Shape, is_float
-from strategy.layout import Layout
+from strategy.layout import Axes, Layout
 from strategy.ops.base import Label, Signature
 
-# A choice holds one entry for each mesh axis: the index of the factor that the axis splits, or one of these.
+# A choice holds one entry for each mesh axis: the index of the factor that the axis splits, an index past the factors
+# for one of the rule's `joint` pairs, or one of these.
 Choice = tuple[int, ...]
 UNUSED = -1  # every rank on the axis does the same work
 DEFERRED = -2  # as UNUSED, but partial gradients pass through and are added up later
@@ -42,6 +43,7 @@ class Rule:
     inputs: tuple[tuple[int, ...], ...]
     output: tuple[int, ...]
     linear: tuple[tuple[int, ...], ...] = ()
+    joint: tuple[tuple[int, int], ...] = ()  # pairs of factors that one axis can split together, by an exchange
 
     @staticmethod
     def identity(factors: Shape) -> Rule:
@@ -56,10 +58,27 @@ class Rule:
     @property
     def entries(self) -> tuple[int, ...]:
         """Everything that one mesh axis can be given to."""
-        return (*self.splittable, UNUSED, DEFERRED, *(PASSING - group for group in range(len(self.linear))))
+        pairs = range(len(self.sizes), len(self.sizes) + len(self.joint))
+        return (*self.splittable, *pairs, UNUSED, DEFERRED, *(PASSING - group for group in range(len(self.linear))))
+
+    def split_by(self, entry: int) -> tuple[int, ...]:
+        """The factors that an axis with this entry splits."""
+        if entry < 0:
+            return ()
+        return (entry,) if entry < len(self.sizes) else self.joint[entry - len(self.sizes)]
+
+    def kind(self, entry: int) -> Kind | None:
+        if entry < 0:
+            return None
+        return self.kinds[entry] if entry < len(self.sizes) else Kind.EXCHANGED
+
+    def exchange_axes(self, choice: Choice) -> Axes:
+        """The axes along which the op's own collectives run."""
+        return tuple(axis for axis, entry in enumerate(choice) if self.kind(entry) is Kind.EXCHANGED)
 
     def layout(self, factors: Sequence[int], choice: Choice) -> Layout:
-        return Layout(tuple(tuple(axis for axis, entry in enumerate(choice) if entry == one) for one in factors))
+        split = [self.split_by(entry) for entry in choice]
+        return Layout(tuple(tuple(axis for axis, cut in enumerate(split) if one in cut) for one in factors))
 
     def input_port(self, operand: int, choice: Choice) -> Port:
         factors = self.inputs[operand]
@@ -67,17 +86,13 @@ class Rule:
         for axis, entry in enumerate(choice):
             if entry <= PASSING and operand in self.linear[PASSING - entry]:
                 value.append(axis)
-            elif entry != UNUSED and entry not in factors:
+            elif entry != UNUSED and set(self.split_by(entry)).isdisjoint(factors):
                 gradient.append(axis)
         splits = self.layout(factors, choice).splits
         return Port(Layout(splits, tuple(value)), Layout(splits, tuple(gradient)))
 
     def output_port(self, choice: Choice) -> Port:
-        value = tuple(
-            axis
-            for axis, entry in enumerate(choice)
-            if entry <= PASSING or (entry >= 0 and self.kinds[entry] is Kind.REDUCED)
-        )
+        value = tuple(axis for axis, entry in enumerate(choice) if entry <= PASSING or self.kind(entry) is Kind.REDUCED)
         gradient = tuple(axis for axis, entry in enumerate(choice) if entry == DEFERRED)
         splits = self.layout(self.output, choice).splits
         return Port(Layout(splits, value), Layout(splits, gradient))

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from strategy.graph import Shape
+from strategy.graph import DType, Shape, widened
 from strategy.layout import Axes, Layout
 from strategy.rule import Choice, Port, effective, resting_port
 
@@ -19,6 +19,9 @@ class StoredLayouts(NamedTuple):
     weight: Layout
     gradient: Layout  # as it is added up over micro-batches
     state: Layout  # of the master weight and the optimizer's moments
+
+    def is_own_master(self, dtype: DType) -> bool:
+        return self.state == self.weight and widened(dtype) == dtype
 
 
 class Storage(NamedTuple):

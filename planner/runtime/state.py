@@ -66,7 +66,7 @@ class RankState:
             dtype = graph.tensors[index].dtype
             self.weights[index] = self._load(values[index], index, layout.weight, dtype)
             if index in graph.analysis.differentiated:
-                is_own_master = layout.state == layout.weight and widened(dtype) == dtype
+                is_own_master = layout.is_own_master(dtype)
                 master = (
                     self.weights[index]
                     if is_own_master

@@ -23,6 +23,7 @@ from strategy.program import (
     Reshard,
     Send,
     Sharding,
+    Tag,
     Weight,
 )
 from strategy.recompute import Block, Retention
@@ -61,7 +62,7 @@ class ChunkLowering(Writer):
         for tensor, choice in self.chunk.sends.items():
             buffer = self._read(tensor, self.placements.resting(tensor, self.stage, choice).value)
             for reader in self._chunks_of(self.graph.readers[tensor]):
-                self.emit(Send(*self._wire(tensor, reader), (tensor, self.index, reader)), [buffer])
+                self.emit(Send(*self._wire(tensor, reader), Tag(tensor, self.index, reader)), [buffer])
         for name, (tensor, _) in self.graph.outputs.items():
             if self._hands_over(tensor):
                 whole = self.placements.sharding(tensor, Layout.replicated(len(self.graph.tensors[tensor].factors)))
@@ -88,7 +89,7 @@ class ChunkLowering(Writer):
     def _receive(self, tensor: int, peer: int) -> Buffer:
         choice = self.chunk.sends[tensor] if peer > self.index else self.chunk.receives[tensor]
         sharding = self.placements.sharding(tensor, self.placements.resting(tensor, self.stage, choice).value)
-        action = Receive(*self._wire(tensor, peer), (tensor, peer, self.index))
+        action = Receive(*self._wire(tensor, peer), Tag(tensor, peer, self.index))
         return self.make(action, (), sharding, self.graph.tensors[tensor].dtype)
 
     def _forget(self, first: int, block: Block | None) -> None:
@@ -211,7 +212,7 @@ class ChunkLowering(Writer):
         for tensor in self.chunk.receives:
             if tensor in self.gradients:
                 peer = self.plan.chunk_of[self.graph.producers[tensor]]
-                self.emit(Send(*self._wire(tensor, peer), (tensor, self.index, peer)), [self._take_gradient(tensor)])
+                self.emit(Send(*self._wire(tensor, peer), Tag(tensor, self.index, peer)), [self._take_gradient(tensor)])
         return self.instructions
 
     def _backward_node(self, index: int, block: Block, last_reads: dict[int, int]) -> None:

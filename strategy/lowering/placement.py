@@ -10,7 +10,7 @@ from strategy.plan import Plan
 from strategy.program import Call, Reshard, Sharding
 from strategy.routes import Move, MoveKind
 from strategy.routine import EXCHANGE, Routine, Step
-from strategy.rule import Choice, Kind, Port, effective, resting_port
+from strategy.rule import Choice, Port, effective, resting_port
 from strategy.storage import StoredLayouts
 
 
@@ -35,9 +35,7 @@ class PlacedRoutine:
             for index, slot in enumerate(routine.slots)
         ]
         self._factors = Sharding(rule.sizes, rule.layout(range(len(rule.sizes)), choice), batch_factor)
-        self._exchange_axes = tuple(
-            axis for axis, entry in enumerate(choice) if entry >= 0 and rule.kinds[entry] is Kind.EXCHANGED
-        )
+        self._exchange_axes = rule.exchange_axes(choice)
         self.forward = [(step, self._action(step)) for step in routine.forward]
         self.backward = [(step, self._action(step)) for step in routine.backward]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from strategy.lowering.placement import Placements
 from strategy.lowering.writer import Writer
 from strategy.plan import Plan
-from strategy.program import Buffer, Gradient, Instruction, Optimize, Receive, Send, Store
+from strategy.program import Buffer, Gradient, Instruction, Optimize, Receive, Send, Store, Tag
 
 
 def lower_update(plan: Plan, stage: int, placements: Placements) -> list[Instruction]:
@@ -27,7 +27,9 @@ def lower_update(plan: Plan, stage: int, placements: Placements) -> list[Instruc
             own[tensor] = writer.route(tensor, total, stored[tensor].state, background=True)
             for peer in holders[tensor]:
                 if peer != stage:
-                    writer.emit(Send(peer, placements.stored[peer][tensor].state, (tensor, stage, peer)), [own[tensor]])
+                    writer.emit(
+                        Send(peer, placements.stored[peer][tensor].state, Tag(tensor, stage, peer)), [own[tensor]]
+                    )
 
     # Every copy of a tied weight adds the same terms in the same order, so the copies stay equal to the last bit.
     gradients = []
@@ -37,7 +39,10 @@ def lower_update(plan: Plan, stage: int, placements: Placements) -> list[Instruc
             own[tensor]
             if peer == stage
             else writer.make(
-                Receive(peer, placements.stored[peer][tensor].state, (tensor, peer, stage)), (), states[tensor], dtype
+                Receive(peer, placements.stored[peer][tensor].state, Tag(tensor, peer, stage)),
+                (),
+                states[tensor],
+                dtype,
             )
             for peer in contributors[tensor]
         ]

@@ -1,0 +1,166 @@
+"""Replays one list of instructions on the busiest device of a stage: a compute stream and a background stream."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+from planner.cost.kernels import OVERLAP_SLOWDOWN, optimizer_traffic, step_seconds
+from planner.cost.prices import collective_seconds, streaming_seconds
+from planner.cost.site import Site
+from strategy import program as actions
+from strategy.graph import Shape
+from strategy.layout import extent
+from strategy.plan import Plan
+from strategy.program import Buffer, Instruction, Phase, Place, Sharding
+from strategy.routes import MoveKind
+
+
+@dataclass
+class Timing:
+    seconds: float = 0.0
+    compute: float = 0.0
+    first_use: dict[int, float] = field(default_factory=dict)  # when each weight is first needed
+    gradient_done: dict[int, float] = field(default_factory=dict)
+    stored: dict[int, float] = field(default_factory=dict)  # when each new weight is in place
+    optimizer_start: float = 0.0
+    optimizer_end: float = 0.0
+
+
+@dataclass
+class Footprint:
+    """Bytes above those held when the pass starts."""
+
+    peak: int = 0
+    kept: int = 0  # at its end; negative if it frees more than it leaves
+    first_peak: int = 0  # the first time in a step, when it also creates the sums of the gradients
+    gradients: int = 0
+
+
+class Replayer:
+    """Stages whose sites are alike share one, and with it the prices that it has worked out."""
+
+    def __init__(self, plan: Plan, site: Site) -> None:
+        self._plan, self.site = plan, site
+        self._place = Place(site.shape, (0,) * len(site.shape), plan.micro_batches)
+        self._shards: dict[Sharding, Shape] = {}
+        self._prices: dict[object, float] = {}
+        self._sizes: dict[Buffer, int] = {}
+        self._stored_weights: set[Buffer] = set()
+
+    def shard(self, sharding: Sharding) -> Shape:
+        if sharding not in self._shards:
+            self._shards[sharding] = extent(sharding.box(self._place))
+        return self._shards[sharding]
+
+    def size(self, buffer: Buffer) -> int:
+        size = self._sizes.get(buffer)
+        if size is None:
+            size = self._sizes[buffer] = prod(self.shard(buffer.sharding)) * buffer.dtype.itemsize
+        return size
+
+    def _packed_bytes(self, instruction: Instruction) -> int:
+        """Pieces that don't lie one after another are copied into a flat buffer, or out of one."""
+        (source,), (result,) = instruction.reads, instruction.writes
+        before, after = self.shard(source.sharding), self.shard(result.sharding)
+        changed = [factor for factor, pair in enumerate(zip(before, after, strict=True)) if pair[0] != pair[1]]
+        is_strided = changed and prod(map(max, before[: changed[-1]], after)) > 1
+        return max(self.size(source), self.size(result)) if is_strided else 0
+
+    def _reshard_seconds(self, action: actions.Reshard, instruction: Instruction) -> float:
+        source, result = self.size(instruction.reads[0]), self.size(instruction.writes[0])
+        kind, axes = action.move
+        if kind.is_local:
+            return float(streaming_seconds(self.site.gpu, 2 * result))
+        link, packed = self.site.link(axes), self._packed_bytes(instruction)
+        size = source if kind in (MoveKind.ALL_REDUCE, MoveKind.ALL_TO_ALL) else min(source, result) * link.ranks
+        return float(
+            collective_seconds(kind, size, link) + (streaming_seconds(self.site.gpu, 2 * packed) if packed else 0)
+        )
+
+    def _price(self, instruction: Instruction) -> float:
+        action, reads, writes, _ = instruction
+        gpu, plan = self.site.gpu, self._plan
+        match action:
+            case actions.Call(routine, step, sharding):
+                return float(step_seconds(gpu, routine, step, self.shard(sharding)))
+            case actions.Reshard():
+                return self._reshard_seconds(action, instruction)
+            case actions.Add() if reads:
+                return float(streaming_seconds(gpu, (len(reads) + 1) * self.size(writes[0])))
+            case actions.Accumulate():  # the first micro-batch's gradient becomes the sum
+                return float(streaming_seconds(gpu, 3 * self.size(reads[0]))) * (1 - 1 / plan.micro_batches)
+            case actions.Optimize(tensors):
+                moved = sum(
+                    prod(self.shard(gradient.sharding))
+                    * optimizer_traffic(plan.optimizer, plan.graph.tensors[tensor].dtype)
+                    for tensor, gradient in zip(tensors, reads, strict=True)
+                )
+                return float(streaming_seconds(gpu, moved))
+        return 0.0
+
+    def seconds(self, instruction: Instruction) -> float:
+        action, reads, writes, _ = instruction
+        key: object = action
+        if isinstance(action, actions.Reshard):
+            key = (action, reads[0].sharding, writes[0].sharding, reads[0].dtype)
+        elif isinstance(action, actions.Add | actions.Accumulate):
+            key = (type(action), *map(self.size, reads))
+        elif not isinstance(action, actions.Call | actions.Optimize):
+            return 0.0
+        if key not in self._prices:
+            self._prices[key] = self._price(instruction)
+        return self._prices[key]
+
+    def timing(self, phase: Phase, gradient_ready: Mapping[int, float] | None = None) -> Timing:
+        """`gradient_ready` gives the times, before this pass starts, from which gradients can be reduced."""
+        timing, now = Timing(), 0.0
+        background = min(gradient_ready.values(), default=0.0) if gradient_ready else 0.0
+        ready: dict[Buffer, float] = {}  # for the buffers that the compute stream does not make
+        for instruction in phase.instructions:
+            action, reads, writes, _ = instruction
+            seconds = self.seconds(instruction)
+            if isinstance(action, actions.Reshard) and action.background:
+                background = ready[writes[0]] = max(background, ready.get(reads[0], now)) + seconds
+                now += OVERLAP_SLOWDOWN * seconds
+            elif isinstance(action, actions.Gradient) and gradient_ready:
+                ready[writes[0]] = gradient_ready[action.tensor]
+            elif isinstance(action, actions.Store):
+                timing.stored[action.tensor] = ready.get(reads[0], now)
+            else:
+                if not isinstance(action, actions.Accumulate):  # which follows its reduction on that stream
+                    for buffer in reads:
+                        now = max(now, ready.get(buffer, 0.0))
+                now += seconds
+                timing.compute += 0.0 if isinstance(action, actions.Reshard) else seconds
+                if isinstance(action, actions.Weight):
+                    timing.first_use.setdefault(action.tensor, now)
+                elif isinstance(action, actions.Accumulate):
+                    timing.gradient_done[action.tensor] = max(now, ready.get(reads[0], 0.0))
+                elif isinstance(action, actions.Optimize):
+                    timing.optimizer_start, timing.optimizer_end = now - seconds, now
+        timing.seconds = max(now, background)
+        return timing
+
+    def footprint(self, phase: Phase) -> Footprint:
+        result = Footprint()
+        for instruction, frees in zip(phase.instructions, phase.frees, strict=True):
+            action, reads, writes, _ = instruction
+            if isinstance(action, actions.Weight):
+                self._stored_weights.add(writes[0])
+            elif not isinstance(action, actions.Gradient):  # which names memory that is counted already
+                for buffer in writes:
+                    result.kept += self.size(buffer)
+            is_collective = isinstance(action, actions.Reshard) and not action.move.kind.is_local
+            level = result.kept + (self._packed_bytes(instruction) if is_collective else 0)
+            if level + result.gradients > result.first_peak:
+                result.first_peak = level + result.gradients
+            if level > result.peak:
+                result.peak = level
+            if isinstance(action, actions.Accumulate):
+                result.gradients += self.size(reads[0])
+            for buffer in frees:
+                if buffer not in self._stored_weights:
+                    result.kept -= self.size(buffer)
+        return result

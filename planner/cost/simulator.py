@@ -1,0 +1,147 @@
+"""Predicts a plan's step time and peak memory from the program that would run. One rank stands for each stage."""
+
+from __future__ import annotations
+
+from collections import Counter
+from math import prod
+
+import numpy as np
+
+from planner.cost.kernels import graph_flops, main_dtype
+from planner.cost.links import Link, link_between
+from planner.cost.pipeline import PassKey, task_times
+from planner.cost.prices import transfer_seconds
+from planner.cost.replay import Replayer, Timing
+from planner.cost.site import Site
+from strategy import program as actions
+from strategy.graph import widened
+from strategy.lowering import lower
+from strategy.plan import Memory, Plan, Prediction
+from strategy.program import Buffer, Phase, Program, Sharding, StageProgram
+from strategy.schedule import Pass
+from strategy.storage import OPTIMIZER_MOMENTS
+
+
+def simulate(plan: Plan) -> Prediction:
+    program = lower(plan)
+    replayers = _replayers(plan)
+    timings = {
+        key: replayer.timing(phase)
+        for stage, replayer in zip(program.stages, replayers, strict=True)
+        for key, phase in stage.passes.items()
+    }
+    transfers = _Transfers(plan, program, replayers)
+    waits = {
+        (kind, chunk): transfers.awaited(index, phase, kind)
+        for index, stage in enumerate(program.stages)
+        for (kind, chunk), phase in stage.passes.items()
+    }
+    seconds = {key: timing.seconds for key, timing in timings.items()}
+    times = task_times([stage.tasks for stage in program.stages], seconds, waits)
+
+    # The gradients' norm is a barrier. Reductions before it hide behind the last backward pass, and gathers after it
+    # behind the first forward pass of the next step.
+    before, after, busy = [], [], []
+    for index, (stage, replayer) in enumerate(zip(program.stages, replayers, strict=True)):
+        end = times[stage.tasks[-1]][1]
+        first_starts = {task[:2]: times[task][0] for task in reversed(stage.tasks)}
+        last_starts = {task[:2]: times[task][0] for task in stage.tasks}
+        ready = {
+            w: start + at - end for key, start in last_starts.items() for w, at in timings[key].gradient_done.items()
+        }
+        needed = {w: start + at for key, start in first_starts.items() for w, at in timings[key].first_use.items()}
+        update = replayer.timing(stage.update, ready)
+        tied = transfers.exchanged(index, stage.update)
+        late = [at - update.optimizer_end - needed[weight] for weight, at in update.stored.items()]
+        before.append(end + update.optimizer_start + tied)
+        after.append(update.optimizer_end - update.optimizer_start + max([0.0, *late]))
+        busy.append(_busy_seconds(stage, timings, update, before[-1] - end + after[-1]))
+    step_seconds = max(before) + max(after)
+
+    total, compute = max(busy)
+    dtype = main_dtype(plan.graph)
+    counts = np.bincount(plan.cluster.group_ids[list(plan.devices.ranks)], minlength=len(plan.cluster.groups))
+    peak = sum(
+        int(count) * group.gpu.peak_flops(dtype) for count, group in zip(counts, plan.cluster.groups, strict=True)
+    )
+    mfu = graph_flops(plan.graph) / (step_seconds * peak) if step_seconds else 0.0
+    memory = tuple(_memory(plan, stage, replayer) for stage, replayer in zip(program.stages, replayers, strict=True))
+    return Prediction(step_seconds, mfu, memory, compute, total - compute)
+
+
+def _replayers(plan: Plan) -> list[Replayer]:
+    alike: dict[tuple[object, ...], Replayer] = {}
+    replayers = []
+    for stage in plan.stages:
+        nodes, groups = (ids[stage.mesh.array] for ids in (plan.cluster.node_ids, plan.cluster.group_ids))
+        key = (nodes.shape, (nodes - nodes.min()).tobytes(), groups.tobytes())
+        replayers.append(alike.setdefault(key, Replayer(plan, Site(plan.cluster, stage.mesh))))
+    return replayers
+
+
+def _busy_seconds(
+    stage: StageProgram, timings: dict[PassKey, Timing], update: Timing, update_seconds: float
+) -> tuple[float, float]:
+    """How long a stage works in a step, and how much of that is compute."""
+    counts = Counter(task[:2] for task in stage.tasks)
+    total = sum(timings[key].seconds * count for key, count in counts.items())
+    return total + update_seconds, sum(timings[key].compute * count for key, count in counts.items()) + update.compute
+
+
+class _Transfers:
+    def __init__(self, plan: Plan, program: Program, replayers: list[Replayer]) -> None:
+        self._plan, self._program, self._replayers = plan, program, replayers
+        self._links: dict[tuple[int, int], Link] = {}
+
+    def _seconds(self, stage: int, action: actions.Receive, buffer: Buffer) -> float:
+        senders, receivers = (self._program.stages[index].mesh for index in (action.stage, stage))
+        if (action.stage, stage) not in self._links:
+            link = link_between(self._plan.cluster, senders.process_ids, receivers.process_ids)
+            self._links[action.stage, stage] = link
+        sent = self._replayers[stage].size(buffer) * receivers.size / senders.size
+        return float(transfer_seconds(sent, self._links[action.stage, stage]))
+
+    def _received(self, stage: int, phase: Phase) -> list[tuple[actions.Receive, float]]:
+        return [
+            (action, self._seconds(stage, action, writes[0]))
+            for action, _, writes, _ in phase.instructions
+            if isinstance(action, actions.Receive)
+        ]
+
+    def awaited(self, stage: int, phase: Phase, kind: Pass) -> dict[PassKey, float]:
+        """The passes of other chunks that this one waits for, and how long their data is in transit."""
+        waits: dict[PassKey, float] = {}
+        for action, seconds in self._received(stage, phase):
+            source = (min(kind, Pass.BACKWARD), action.tag.source)
+            waits[source] = waits.get(source, 0.0) + seconds
+        return waits
+
+    def exchanged(self, stage: int, update: Phase) -> float:
+        """The time to bring in other stages' gradients of tied weights."""
+        return sum(seconds for _, seconds in self._received(stage, update))
+
+
+def _memory(plan: Plan, stage: StageProgram, replayer: Replayer) -> Memory:
+    graph = plan.graph
+    weights = optimizer = 0
+    for index, layouts in stage.weights.items():
+        tensor = graph.tensors[index]
+        weights += prod(replayer.shard(Sharding(tensor.factors, layouts.weight))) * tensor.dtype.itemsize
+        if index in graph.analysis.differentiated:
+            copies = OPTIMIZER_MOMENTS[plan.optimizer] + (not layouts.is_own_master(tensor.dtype))
+            elements = prod(replayer.shard(Sharding(tensor.factors, layouts.state)))
+            optimizer += copies * elements * widened(tensor.dtype).itemsize
+
+    footprints = {key: replayer.footprint(phase) for key, phase in stage.passes.items()}
+    held = gradients = 0
+    started: set[PassKey] = set()
+    moments = []
+    for task in stage.tasks:
+        footprint = footprints[task[:2]]
+        peak, grown = (footprint.peak, 0) if task[:2] in started else (footprint.first_peak, footprint.gradients)
+        started.add(task[:2])
+        moments.append((gradients + held + peak, gradients, max(held, held + footprint.kept)))
+        held, gradients = held + footprint.kept, gradients + grown
+    moments.append((gradients + replayer.footprint(stage.update).peak, gradients, 0))
+    total, gradients, activations = max(moments)
+    return Memory(weights, gradients, optimizer, activations, total - gradients - activations)
