@@ -101,4 +101,5 @@ def _without_dropout(graph: Graph) -> Graph:
         outputs={name: view(operand) for name, operand in graph.outputs.items()},
         batch_axes={numbers[index]: position for index, position in graph.batch_axes.items()},
         sequence_axes={numbers[index]: position for index, position in graph.sequence_axes.items()},
+        sizing=graph.sizing and graph.sizing.renumbered(numbers),
     )

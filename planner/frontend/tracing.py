@@ -20,6 +20,7 @@ from planner.frontend.lora import add_adapters
 from planner.frontend.trees import flatten, map_leaves
 from strategy.builder import GraphBuilder, Term
 from strategy.graph import Graph, Shape, is_float
+from strategy.probing import with_probing
 from strategy.variants import job_variant, matching_parameters
 
 __all__ = ["Spec", "trace"]
@@ -61,7 +62,7 @@ def trace(
         lora_rank=lora_rank,
         on_device=any(type(leaf).__module__.startswith("cupy") for leaf in leaves),
     )
-    graph = model.graph({})
+    graph = with_probing(model.graph({}), model.graph)
     if lora_rank is not None and graph.trainable:
         more = frozenset() if trainable is None else matching_parameters(graph, trainable)
         adapters = {graph.parameters[key] for key in graph.parameters.keys() - flatten(params).keys()}
