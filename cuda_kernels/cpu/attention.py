@@ -169,7 +169,8 @@ class _Scores:
 def _as_rows(x: HostArray) -> HostArray:
     """[b, s, kv, (g,) d] as [b, kv, s * g, d]: the queries of a group share their keys, so they form one matrix."""
     batch, length, heads, *group, width = x.shape
-    return np.reshape(x.swapaxes(1, 2), (batch, heads, length * prod(group), width))
+    rows: HostArray = x.swapaxes(1, 2).reshape(batch, heads, length * prod(group), width)
+    return rows
 
 
 def _store(target: HostArray, rows: HostArray) -> None:
