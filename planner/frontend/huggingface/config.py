@@ -21,6 +21,10 @@ _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], "silu"),
     **{name: name for name in ("quick_gelu", "relu", "relu2")},
 }
+_NULLABLE = (
+    *("attention_dropout", "head_dim", "max_window_layers", "n_inner", "num_key_value_heads"),
+    *("attention_factor", "beta_fast", "beta_slow", "factor", "mscale", "mscale_all_dim"),  # of YaRN
+)
 _SUPPORTED_ONLY_AS: dict[str, Any] = {
     "add_cross_attention": False,
     "auto_map": {},  # the model brings code of its own
@@ -82,7 +86,7 @@ class Config:
 
 
 def read_config(values: Mapping[str, Any]) -> Config:
-    settings = Settings(values)
+    settings = Settings(values, _NULLABLE)
     language_model, read = _FAMILIES[settings.choice("model_type", _FAMILIES)]
     architectures = settings.get("architectures", [])
     for architecture in architectures if isinstance(architectures, list) else [architectures]:

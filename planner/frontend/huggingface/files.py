@@ -62,6 +62,12 @@ class Hub:
                 path = Path(hub.hf_hub_download(self._repository, name, revision=self._commit))
             except hub.errors.RemoteEntryNotFoundError:
                 return None
+            except hub.errors.LocalEntryNotFoundError as error:
+                # A mirror answers a plain 404 for a file that is not there, which the client takes for an outage.
+                cause = error.__cause__
+                if self._commit and isinstance(cause, hub.errors.HfHubHTTPError) and cause.response.status_code == 404:
+                    return None
+                raise
         self._commit = path.parent.name
         return path
 

@@ -41,9 +41,10 @@ def read_rope(settings: Settings, head_dim: int, context: int) -> Rope:
         level.require(partial_rotary_factor=1)
 
     # Where both levels hold a key, the precedence is that of `transformers`.
-    theta = rope.real("rope_theta", settings.get("rope_theta", 10_000), least=2, most=1e15)
+    theta = rope.real("rope_theta", settings.real("rope_theta", 10_000, least=2, most=1e15), least=2, most=1e15)
     trained_key = "original_max_position_embeddings"
-    trained_context = settings.whole(trained_key, rope.get(trained_key, context), most=MAX_POSITIONS)
+    trained_context = rope.whole(trained_key, context, most=MAX_POSITIONS)
+    trained_context = settings.whole(trained_key, trained_context, most=MAX_POSITIONS)
     unscaled = _Unscaled(theta ** -(np.arange(0, head_dim, 2) / head_dim), theta, context, trained_context)
     frequencies, magnitude = scale(rope, unscaled)
     rope.refuse_unread(_EVERY_KEY, harmless=re.compile("type|finetuned"))

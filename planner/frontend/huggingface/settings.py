@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from reprlib import repr as brief
 from typing import Any
 
 from mesh.checks import real_number, whole_number
@@ -13,10 +12,11 @@ _REQUIRED: Any = object()
 
 
 class Settings:
-    """An absent key takes the default. So does a null one, except where null has a meaning: see `is_null`."""
+    """An absent key takes the default. Where a value of some type is expected, only the `nullable` keys may be null."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], nullable: Collection[str], prefix: str = "") -> None:
         self._values = values
+        self._nullable = nullable
         self._prefix = prefix
         self._read: set[str] = set()
 
@@ -26,9 +26,14 @@ class Settings:
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
         value = self._values.get(key)
-        if value is None and default is _REQUIRED:
-            raise InputError(f"{self.name(key)} is missing. Add it to the config.")
         return default if value is None else value
+
+    def _expected(self, key: str, default: Any) -> Any:
+        if self.is_null(key) and key not in self._nullable:
+            raise InputError(f"{self.name(key)} is null. Give it a value.")
+        if (value := self.get(key, default)) is _REQUIRED:
+            raise InputError(f"{self.name(key)} is missing. Add it to the config.")
+        return value
 
     def has(self, key: str) -> bool:
         return self.get(key) is not None
@@ -37,32 +42,32 @@ class Settings:
         return not self.has(key) and key in self._values
 
     def whole(self, key: str, default: int = _REQUIRED, *, least: int = 1, most: int) -> int:
-        return whole_number(self.get(key, default), self.name(key), least, most)
+        return whole_number(self._expected(key, default), self.name(key), least, most)
 
     def real(self, key: str, default: float = _REQUIRED, *, least: float, most: float) -> float:
-        return real_number(self.get(key, default), self.name(key), least, most)
+        return real_number(self._expected(key, default), self.name(key), least, most)
 
     def flag(self, key: str, default: bool) -> bool:
-        value = self.get(key, default)
+        value = self._expected(key, default)
         if not isinstance(value, bool):
-            raise InputError(f"{self.name(key)} must be true or false, not {brief(value)}.")
+            raise InputError(f"{self.name(key)} must be true or false, not {value!r:.80}.")
         return value
 
     def choice(self, key: str, known: Collection[str], default: str = _REQUIRED) -> str:
-        return one_of(self.get(key, default), self.name(key), known)
+        return one_of(self._expected(key, default), self.name(key), known)
 
     def table(self, key: str) -> "Settings":
         value = self.get(key, {})
         if not isinstance(value, dict):
-            raise InputError(f"{self.name(key)} must be a JSON object, not {brief(value)}.")
-        return Settings(value, f"{self.name(key)}.")
+            raise InputError(f"{self.name(key)} must be a JSON object, not {value!r:.80}.")
+        return Settings(value, self._nullable, f"{self.name(key)}.")
 
     def require(self, **supported: Any) -> None:
         """Refuses these keys unless they are absent or have the one value that is supported."""
         for key, value in supported.items():
             if (given := self.get(key, value)) != value:
                 raise InputError(
-                    f"{self.name(key)} is {brief(given)}, which meshplan's decoder does not support. "
+                    f"{self.name(key)} is {given!r:.80}, which meshplan's decoder does not support. "
                     "Trace the model's own code with planner.trace instead."
                 )
 
@@ -82,5 +87,5 @@ class Settings:
 
 def one_of(value: Any, what: str, known: Collection[str]) -> str:
     if not isinstance(value, str) or value not in known:
-        raise InputError(f"{what} is {brief(value)}, which is not supported. Choose from: {', '.join(known)}.")
+        raise InputError(f"{what} is {value!r:.80}, which is not supported. Choose from: {', '.join(known)}.")
     return value
