@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache, lru_cache
 from itertools import accumulate, product
 
@@ -30,6 +31,7 @@ from strategy.sizing import (
 Retrace = Callable[[Mapping[str, Shape]], Graph]
 
 _EXPONENTS = (1, -1, 0.5, -0.5, 2, -2)
+_DENOMINATORS = (1, 2**20)  # of a power's offset: 2 n + 1 has the offset 1/2
 _ROUNDINGS = 4  # a scaled constant has been rounded before and after, and so has the one it is compared with
 
 
@@ -126,7 +128,7 @@ def _counterparts(graph: Graph, probe: Graph) -> dict[int, int]:
     def pair(operands: Sequence[Operand], others: Sequence[Operand]) -> None:
         for (index, _), (other, _) in zip(operands, others, strict=True):
             if found.setdefault(index, other) != other or (index in graph.constants) != (other in probe.constants):
-                raise _MismatchError(f"{graph.tensors[index].name} has other readers")
+                raise _MismatchError(f"the model runs other ops around {graph.tensors[index].name}")
 
     pair([*graph.outputs.values()], [*probe.outputs.values()])
     for node in reversed(graph.nodes):
@@ -189,9 +191,10 @@ def _power(
     with np.errstate(all="ignore"):
         largest = np.argmax(np.abs(value))
         ratio = np.float64(other.flat[largest]) / np.float64(value.flat[largest])
-        for rounding, exponent in product((np.rint, np.positive), _EXPONENTS):
+        for denominator, exponent in product(_DENOMINATORS, _EXPONENTS):
             base = ratio ** (1 / exponent)
-            power = Power(index, float(rounding((base * own - length) / (1 - base))), float(exponent))
+            offset = Fraction(np.nan_to_num((base * own - length) / (1 - base))).limit_denominator(denominator)
+            power = Power(index, float(offset), float(exponent))
             if all(_close(scaled(one, growth(power, own, at)), theirs) for at, (one, theirs) in pairs.items()):
                 return power
     raise _MismatchError(f"{_constant(graph, index)} changes, and neither by losing its last elements nor by a power")

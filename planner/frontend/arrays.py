@@ -34,7 +34,7 @@ class Spec:
 @dataclass(frozen=True)
 class Recording:
     builder: GraphBuilder
-    mutable_scalars: bool  # a sum is an immutable scalar in NumPy, but an array in CuPy
+    on_device: bool  # whether the traced arrays stand for CuPy's
 
 
 RECORDING: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -49,7 +49,7 @@ def implements(*functions: Any) -> Callable[[Function], Function]:
 
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    handler = HANDLERS.get(function)
+    handler = HANDLERS.get(function) or HANDLERS.get(function.__name__)
     if handler is None:
         raise unsupported(_name(function))
     try:
@@ -136,8 +136,8 @@ class TracedArray(NDArrayOperatorsMixin):
             raise InputError(
                 f"{_name(ufunc)} cannot write a traced result into a real array. Write `x = x + y` for `x += y`."
             )
-        if not target.shape and not recording().mutable_scalars:
-            return result
+        if not target.shape and target is inputs[0] and not recording().on_device:
+            return result  # NumPy's scalars are immutable, so `+=` makes a new one
         if result.dtype.kind not in "biu" and target.dtype.kind in "biu":
             raise InputError(f"A {result.dtype} result cannot be written into an array of {target.dtype}.")
         target.overwrite(result)
@@ -148,10 +148,17 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         """CuPy's ufuncs call this, under whatever name they were imported."""
-        ufunc = getattr(np, kernel.name.removeprefix("cupy_"), None)
-        if not isinstance(ufunc, np.ufunc):
+        name = kernel.name.removeprefix("cupy_").removeprefix("cupyx_scipy_special_")
+        function = getattr(np, name, HANDLERS.get(name)) if name != kernel.name else None
+        if function is None:
             raise unsupported(f"The CuPy kernel {kernel.name}")
-        return ufunc(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np
+
+    def __deepcopy__(self, memo: Any) -> TracedArray:
+        return self.copy()
 
     def __repr__(self) -> str:
         return f"TracedArray(shape={self.shape}, dtype={self.dtype})"
@@ -217,12 +224,16 @@ class TracedArray(NDArrayOperatorsMixin):
     sum, mean, var, std, max, min = map(_method, (np.sum, np.mean, np.var, np.std, np.max, np.min))
     clip, cumsum, diagonal, dot, trace = map(_method, (np.clip, np.cumsum, np.diagonal, np.dot, np.trace))
     ravel, repeat, squeeze, swapaxes, take = map(_method, (np.ravel, np.repeat, np.squeeze, np.swapaxes, np.take))
+    round = _method(np.round)
     __copy__ = copy
 
     __bool__ = _needs_values("bool(), as in `if` or `max`,", "Choose with np.where, np.maximum or np.minimum.")
     __float__ = _needs_values("float()", "Keep the value as an array: return the loss itself.")
     __int__ = __index__ = _needs_values("int()", "Take sizes from .shape, and mask with np.where.")
-    __array__ = _needs_values("np.asarray() or np.array()", "Pass the array on as it is, or join several by np.stack.")
+    __array__ = _needs_values(
+        "np.asarray(), or a function that calls it,",
+        "Pass the array on as it is, join a list of them with np.stack, and index a real table as nn.constant(table).",
+    )
     item = tolist = get = _needs_values("Copying to the host", "Keep the value as an array, and return it.")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from planner.frontend.arrays import RECORDING, TracedArray, unsupported
+from planner.frontend.arrays import RECORDING, TracedArray, recording, unsupported
 
 _CONVERSIONS = {"array": True, "asarray": False, "asanyarray": False, "ascontiguousarray": False}  # do they copy?
 _SWAPPING = RLock()
@@ -29,6 +29,10 @@ def _has_device() -> bool:
     from cuda_kernels import cuda_device_count
 
     return cuda_device_count() > 0
+
+
+def _array_module(*arrays: Any) -> ModuleType:
+    return sys.modules["cupy"] if recording().on_device else np
 
 
 class _StandIn:
@@ -55,7 +59,7 @@ def _stand_ins(cupy: ModuleType) -> Iterator[tuple[ModuleType, str, _StandIn]]:
     for module, twin in ((cupy, np), (cupy.linalg, np.linalg)):
         for name, original in list(vars(module).items()):
             if callable(original) and not isinstance(original, type | _StandIn) and not name.startswith("_"):
-                namesake = (lambda *arrays: cupy) if name == "get_array_module" else vars(twin).get(name)
+                namesake = _array_module if name == "get_array_module" else vars(twin).get(name)
                 yield module, name, _StandIn(name, original, namesake)
 
 

@@ -53,7 +53,7 @@ def _run(backend: Backend, op: str, arrays: list[Array], shape: Shape, dtype: DT
         return kernels[op](*values)
     if op == "norm":
         return kernels[op](*values, **settings)[0]
-    seed = backend.from_host(np.array(randbits(63)))
+    seed = backend.from_host(np.array([randbits(63), 0]))
     if op == "dropout":
         return kernels[op](*values, seed, salt=0, spans=_spans(shape), **settings)
     return kernels[op](*values, seed, *arrays[3:], offset=0, salt=0, spans=_spans(shape[:4]), **settings)[0]

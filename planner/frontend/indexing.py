@@ -20,7 +20,7 @@ _EVERYTHING = slice(None)
 
 def _sliced(a: TracedArray, axis: int, cut: slice) -> TracedArray:
     """Only a bare `:` is skipped. `[:n]` stays a node even where it takes everything, since n may shrink."""
-    if cut == _EVERYTHING:
+    if cut.start is cut.stop is cut.step is None:
         return a
     picked = range(*cut.indices(a.shape[axis]))
     shape = (*a.shape[:axis], len(picked), *a.shape[axis + 1 :])

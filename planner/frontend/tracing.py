@@ -50,7 +50,9 @@ def trace(
     """
     if not callable(loss_fn):
         raise InputError(f"trace needs a function loss_fn(params, batch), not {type(loss_fn).__name__}.")
-    specs: dict[int, Spec] = {}  # by identity, which ties parameters
+    # A lazy mapping makes a new array at each access. They must all stay alive while identity ties parameters.
+    params = map_leaves(lambda _, leaf: leaf, params)
+    specs: dict[int, Spec] = {}
     leaves = [*flatten(params).values(), *flatten(batch).values()]
     batch = map_leaves(_spec, batch)
     model = _Model(
@@ -74,7 +76,7 @@ def _spec(name: str, leaf: Any) -> Spec:
     if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
         raise InputError(
             f"{name!r} is of type {type(leaf).__name__}, not an array. "
-            "Wrap it in np.asarray, or let loss_fn take it from its closure."
+            "Pass an array or a Spec(shape, dtype), or let loss_fn take it from its closure."
         )
     try:
         shape = tuple(map(index, leaf.shape))
@@ -139,12 +141,12 @@ class _Model:
         def batch_input(name: str, spec: Spec) -> TracedArray:
             return TracedArray(builder.input(name, shapes.get(name, spec.shape), spec.dtype))
 
-        token = RECORDING.set(Recording(builder, mutable_scalars=self.on_device))
+        token = RECORDING.set(Recording(builder, self.on_device))
         try:
             with cupy_redirected():
                 result = self.function(map_leaves(parameter, self.params), map_leaves(batch_input, self.batch))
             outputs, loss = _outputs(result)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, IndexError) as error:
             _locate(error)
             raise
         finally:

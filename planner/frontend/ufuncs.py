@@ -68,7 +68,7 @@ def _logaddexp(a: Any, b: Any) -> Any:
     return larger + np.log1p(np.exp(where(np.isinf(larger), -inf, smaller - larger)))
 
 
-def _rounded(a: Any) -> Any:
+def _nearest_whole(a: Any) -> Any:
     """Halves go to the even neighbour."""
     low = np.floor(a)
     return low + ((a - low > 0.5) | ((a - low == 0.5) & (low % 2 == 1)))
@@ -79,7 +79,7 @@ def _whole(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 _SAME_NAME = (
-    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "maximum", "minimum"),
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "maximum", "minimum"),
     *("negative", "absolute", "sign", "square", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"),
     *("equal", "not_equal", "less", "less_equal"),
 )
@@ -102,7 +102,7 @@ _UFUNCS: dict[np.ufunc, str | Callable[..., Any]] = {
     np.floor: _whole(lambda a: elementwise("floor", [a], a.dtype)),
     np.ceil: _whole(lambda a: -np.floor(-a)),
     np.trunc: _whole(lambda a: np.sign(a) * np.floor(abs(a))),
-    np.rint: _rounded,
+    np.rint: _nearest_whole,
     np.isnan: lambda a: a != a,
     np.isinf: lambda a: abs(a) == inf,
     np.isfinite: lambda a: abs(a) < inf,
@@ -110,6 +110,9 @@ _UFUNCS: dict[np.ufunc, str | Callable[..., Any]] = {
 HANDLERS.update({ufunc: partial(_ufunc, ufunc, compute) for ufunc, compute in _UFUNCS.items()})
 HANDLERS.update(
     {
+        # SciPy's go by name, so that it need not be imported.
+        "erf": partial(_ufunc, np.exp, "erf"),
+        "expit": partial(_ufunc, np.exp, "sigmoid"),
         np.greater: lambda a, b: np.less(b, a),
         np.greater_equal: lambda a, b: np.less_equal(b, a),
         np.logical_and: partial(_logical, "logical_and"),
@@ -126,7 +129,7 @@ HANDLERS.update(
 
 @implements(np.power)
 def power(base: Any, exponent: Any) -> TracedArray:
-    if type(exponent) is int and exponent == 2 and base.dtype != BOOL:
+    if type(exponent) is int and exponent == 2:
         return _ufunc(np.square, "square", base)
     return _ufunc(np.power, "power", base, exponent)
 
@@ -148,6 +151,13 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     if high is not None:
         a = where(a > high, high, a)
     return a.copy()
+
+
+@implements(np.round, np.around)
+def rounded(a: TracedArray, decimals: int = 0) -> Any:
+    if not is_float(a.dtype) and decimals >= 0:
+        return a.copy()
+    return (np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)).astype(a.dtype)
 
 
 def zero(dtype: DType) -> int:
