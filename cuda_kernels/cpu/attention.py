@@ -163,14 +163,13 @@ class _Scores:
         return _Tile(rows, slice(first, last), edges)
 
     def _bias(self, visible: HostArray) -> HostArray:
-        return np.where(visible, self.real.type(0), self.real.type(-np.inf))
+        return np.where(visible, np.zeros((), self.real), -np.inf)
 
 
 def _as_rows(x: HostArray) -> HostArray:
     """[b, s, kv, (g,) d] as [b, kv, s * g, d]: the queries of a group share their keys, so they form one matrix."""
     batch, length, heads, *group, width = x.shape
-    rows: HostArray = x.swapaxes(1, 2).reshape(batch, heads, length * prod(group), width)
-    return rows
+    return x.swapaxes(1, 2).reshape(batch, heads, length * prod(group), width)
 
 
 def _store(target: HostArray, rows: HostArray) -> None:

@@ -147,7 +147,7 @@ def _graph(
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
     except cudnn.cudnnGraphNotSupportedError:
         return None
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         warnings.warn(f"cuDNN could not plan attention, so slower kernels run instead: {error}", stacklevel=2)
         return None
     return _Graph(graph, handle, graph.get_workspace_size())
