@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from planner.solver import minplus
-from planner.solver.contraction import Contraction, MinPlus, contraction
+from planner.solver.contraction import Contraction, MinPlus, contraction, sparse_min_plus
 from planner.solver.graph import Array, Scope
 from planner.solver.order import Order, balanced_order, smallest_first_order
 
@@ -66,7 +65,7 @@ class Circuit:
         """How many tables of the order each value stands for."""
         return list(map(int, np.bincount(self.value_of)))
 
-    def inside(self, tables: Sequence[Array], min_plus: MinPlus = minplus.min_plus) -> list[Array]:
+    def inside(self, tables: Sequence[Array], min_plus: MinPlus = sparse_min_plus) -> list[Array]:
         """For each value and cell, the least sum of the terms below it."""
         values = [*tables, np.zeros(1, tables[0].dtype)]
         for left, right, contract, _ in self.gates:
@@ -82,7 +81,7 @@ class Circuit:
                 (left, right, contract.left, contract.right),
                 (right, left, contract.right, contract.left),
             ):
-                rest = contraction(contract.out, other_labels, labels)(outside[value], inside[other], minplus.min_plus)
+                rest = contraction(contract.out, other_labels, labels)(outside[value], inside[other], sparse_min_plus)
                 if rest.shape[:-1] != self.shapes[target]:
                     rest = np.broadcast_to(rest, self.shapes[target] + rest.shape[-1:])
                 outside[target] = rest if outside[target] is None else np.minimum(outside[target], rest)

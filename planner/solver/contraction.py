@@ -7,9 +7,30 @@ from typing import Any
 
 import numpy as np
 
+from cuda_kernels.cpu import minplus
 from planner.solver.graph import Array, Scope
 
 MinPlus = Callable[[Array, Array], Array]
+
+DENSE_ADDITIONS = 1 << 16  # a product this small is not worth searching for forbidden choices
+
+
+def sparse_min_plus(a: Array, b: Array) -> Array:
+    """The NumPy kernel, spared the rows and columns that are forbidden throughout."""
+    if len(a) * b.size <= DENSE_ADDITIONS:
+        return minplus.min_plus(a, b)
+    rows, inner, columns = _allowed_rows(a), _allowed_rows(b), _allowed_rows(b.min(0))
+    inner = inner[_allowed_rows(a.min(0)[inner])]
+    if 2 * len(rows) * len(inner) * len(columns) > len(a) * len(b) * b.shape[1]:
+        return minplus.min_plus(a, b)
+    product = np.full((len(a), *b.shape[1:]), np.inf)
+    if len(inner):
+        product[rows[:, None], columns] = minplus.min_plus(a[rows].take(inner, 1), b[inner].take(columns, 1))
+    return product
+
+
+def _allowed_rows(table: Array) -> Array:
+    return np.flatnonzero(table.min(tuple(range(1, table.ndim))) < np.inf)
 
 
 class Contraction:

@@ -1,98 +1,117 @@
 """Close the gap that prices leave: eliminate again, with a list of cost and usage pairs in every cell."""
 
 from functools import lru_cache
+from itertools import pairwise
 from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
 
-from planner.solver.circuit import Circuit, Gate
+from planner.solver.circuit import Gate
 from planner.solver.contraction import Contraction
 from planner.solver.graph import Array, Scope
-from planner.solver.incumbent import ROUNDING, Incumbent
+from planner.solver.incumbent import GATE_EFFORT, ROUNDING, Incumbent
+from planner.solver.sweep import Bracket, blend
 
-PRICE_SPREAD = (1.0, 0.5, 2.0)  # points are bounded at these multiples of the best price
-FIRST_PAIRS, LAST_PAIRS, PAIRS_GROWTH = 1 << 12, 1 << 21, 8  # the most pairs in one join, pass by pass
-MAX_WORK = 1 << 22  # pairs over all passes; a search with a deadline goes on until then
-GATE_WORK = 256  # what a gate costs before its first pair
-SHORT_LIST = 64  # not worth thinning
+PRICE_SPREAD = (0.0, 1.0, 0.7, 1.4, inf)  # multiples of the best price
+BEST = 1  # its place in the spread
+FIRST_BINS, LAST_BINS, BINS_GROWTH = 16, 1 << 14, 4  # how finely a list keeps usages apart, pass by pass
+PAIRS_PER_BIN = 1 << 9  # limits the pairs in one join
+MAX_PAIRS = 1 << 20
+JOIN_EFFORT, PAIR_EFFORT = 10 * GATE_EFFORT, 128
 
-COST, USAGE, FLOOR = range(3)
+COST, USAGE, FLOORS = 0, 1, slice(2, None)
 
 
 class Points(NamedTuple):
     """Ways to choose the nodes below one value of the circuit.
 
-    A point also stands for the points thinned away in its favour, which use no less and cost no less than its floor.
+    A point is one way, and stands for all that were merged into it. Its floors are the least priced cost among those
+    at each price of the spread. Floors add up as costs do, so the bound stays valid however coarse the merging.
     """
 
     cell: Array
-    sums: Array  # rows COST, USAGE and FLOOR
-    bound: Array  # on any whole assignment that fits and contains the point, or one that it stands for
+    sums: Array  # rows COST, USAGE and FLOORS
     origin: Array  # rows: the point taken from the left operand, the one from the right, and the eliminated choice
 
     def take(self, index: Array) -> "Points":
-        return Points(self.cell[index], self.sums.take(index, 1), self.bound[index], self.origin.take(index, 1))
+        return Points(self.cell[index], self.sums.take(index, 1), self.origin.take(index, 1))
 
 
-def close_gap(state: Incumbent, circuit: Circuit, price: float) -> None:
+def close_gap(state: Incumbent, bracket: Bracket) -> None:
     """Make passes with ever longer lists, until the gap is within the tolerance or the effort is spent."""
-    prices = price * np.array(PRICE_SPREAD)
-    outside = circuit.outside(circuit.inside(state.problem.priced(prices)))
-    rest = [table.reshape(-1, len(prices)).T for table in outside]
-    max_pairs, error_share, work = FIRST_PAIRS, 1 / 4, 0
-    while not state.finished and max_pairs <= LAST_PAIRS:
-        attempt = _Pass(state, circuit, prices, rest, max_pairs, error_share)
-        attempt.run()
-        work += attempt.work
-        if state.deadline == inf and work + PAIRS_GROWTH * attempt.crowded_work > MAX_WORK:
-            break
-        max_pairs, error_share = max_pairs * PAIRS_GROWTH, error_share / 3
+    problem, circuit = state.problem, state.circuit
+    prices = np.array([multiple * bracket.price if multiple < inf else inf for multiple in PRICE_SPREAD])
+    priced = problem.priced(prices)
+    # Entries that the best price rules out are forbidden, which makes the pass at all prices cheaper and sharper.
+    outside = circuit.outside(state.inside(priced[:, BEST, None]))
+    marginals = priced[:, BEST] + np.concatenate(outside[: len(problem.shapes)], None)
+    priced[marginals > _ceilings(state, prices)[BEST]] = inf
+    outside = circuit.outside(circuit.inside(problem.tables(priced)))
+    state.effort.left -= 5 * state.pass_effort(1)
+    rest = [np.broadcast_to(table, (*table.shape[:-1], len(prices))).reshape(-1, len(prices)).T for table in outside]
+    entries = np.vstack([problem.cost, problem.usage, priced.T])
+
+    bins = FIRST_BINS
+    while not state.finished and bins <= LAST_BINS:
+        _Pass(state, prices, rest, bins).run(entries)
+        if not state.finished and state.best:
+            state.offer(blend(state, bracket.cheap, state.best))
+        bins *= BINS_GROWTH
+
+
+def _ceilings(state: Incumbent, prices: Array) -> Array:
+    """At each price, the most that an assignment may come to if it fits and beats the cutoff."""
+    ceilings = np.append(state.cutoff + prices[:-1] * state.limit, state.limit)
+    widened: Array = (ceilings + ROUNDING * np.abs(ceilings))[:, None]
+    return widened
 
 
 class _Pass:
-    def __init__(
-        self, state: Incumbent, circuit: Circuit, prices: Array, rest: list[Array], max_pairs: int, error_share: float
-    ) -> None:
-        self.state, self.circuit, self.prices, self.rest = state, circuit, prices[:, None], rest
-        self.max_pairs = max_pairs
-        self.cutoff = state.cutoff * (1 + ROUNDING)
-        self.error = error_share * state.tolerance * state.bound  # what thinning one value may lose over all its uses
+    def __init__(self, state: Incumbent, prices: Array, rest: list[Array], bins: int) -> None:
+        self.state, self.circuit, self.prices, self.rest, self.bins = state, state.circuit, prices, rest, bins
+        self.max_pairs = min(bins * PAIRS_PER_BIN, MAX_PAIRS)
+        self.ceilings = _ceilings(state, prices)
         self.lost = state.cutoff  # the least bound of any point that was dropped
-        self.work = self.crowded_work = 0
         self.points: list[Points] = []
 
-    def run(self) -> None:
-        state, problem = self.state, self.state.problem
-        sums = np.stack([problem.cost, problem.usage, problem.cost])
-        for value, (start, stop) in enumerate(zip(problem.starts, problem.starts[1:], strict=False)):
-            bound = self._bound(sums[:, start:stop], self.rest[value])
-            cell = np.flatnonzero(bound <= self.cutoff)
-            self.points.append(Points(cell, sums.take(start + cell, 1), bound[cell], np.tile(cell, (3, 1))))
-        self.points.append(Points(np.zeros(1, np.intp), np.zeros((3, 1)), np.zeros(1), np.zeros((3, 1), np.intp)))
+    def run(self, entries: Array) -> None:
+        state, starts = self.state, self.state.problem.starts
+        for value, (start, stop) in enumerate(pairwise(starts)):
+            cell = self._alive(entries[:, start:stop], self.rest[value])
+            self.points.append(Points(cell, entries.take(start + cell, 1), cell[None]))
+        self.points.append(Points(np.zeros(1, np.intp), np.zeros((len(entries), 1)), np.zeros((1, 1), np.intp)))
         for value, gate in enumerate(self.circuit.gates, self.circuit.first_gate):
-            if state.out_of_time:
+            if state.effort.spent:
                 return
             self.points.append(self._join(value, gate))
 
-        totals = self.points[-1].sums
-        fitting = np.flatnonzero(totals[USAGE] <= state.limit + ROUNDING * abs(state.limit))
-        state.prove(min(self.lost, float(totals[FLOOR, fitting].min(initial=inf))))
-        cost, usage, _ = totals[:, fitting]
-        cost = np.maximum(cost, cost.min(initial=inf) * (1 + ROUNDING))
-        for point in fitting[np.lexsort((usage, cost))].tolist():
+        total = self.points[-1]
+        state.prove(min(self.lost, float(self._bounds(total, -1).min(initial=inf))))
+        cost, usage = total.sums[COST], total.sums[USAGE]
+        fitting = np.flatnonzero(usage <= self.ceilings[-1])
+        cheapest = np.maximum(cost[fitting], cost[fitting].min(initial=inf) * (1 + ROUNDING))
+        for point in fitting[np.lexsort((usage[fitting], cheapest))].tolist():
             if state.fits(state.offer(self._decode(point))):
                 break
+        if not state.finished and state.best and (over := np.flatnonzero(usage > state.limit)).size:
+            point = over[(cost + self.prices[BEST] * usage)[over].argmin()]
+            state.offer(blend(state, state.offer(self._decode(point)), state.best))
 
-    def _bound(self, sums: Array, rest: Array) -> Array:
-        bound: Array = np.maximum.reduce(rest + self.prices * (sums[USAGE] - self.state.limit)) + sums[FLOOR]
-        return bound
+    def _alive(self, sums: Array, rest: Array) -> Array:
+        return np.flatnonzero(np.logical_and.reduce(sums[FLOORS] + rest <= self.ceilings))
+
+    def _bounds(self, points: Points, value: int) -> Array:
+        """The least cost of any assignment that fits and contains a way for which the point stands."""
+        totals = points.sums[FLOORS] + self.rest[value].take(points.cell, 1)
+        bounds: Array = (totals[:-1] - self.prices[:-1, None] * self.state.limit).max(0)
+        return bounds
 
     def _join(self, value: int, gate: Gate) -> Points:
-        left, right = self.points[gate.left], self.points[gate.right]
         left_parts, right_parts = _cell_parts(gate.contract, gate.joint_shape)
-        kept = [np.arange(len(left.cell)), np.arange(len(right.cell))]
-        sides, error = [left, right], self.error
+        operands, bins = (gate.left, gate.right), self.bins
+        sides = [self.points[operand] for operand in operands]
+        kept = [np.arange(len(side.cell)) for side in sides]
         while True:
             left, right = sides
             left_key, left_cell, left_choice = left_parts.take(left.cell, 1)
@@ -103,50 +122,48 @@ class _Pass:
             counts = right_key.searchsorted(left_key, "right") - first
             if (pairs := int(counts.sum())) <= self.max_pairs:
                 break
-            self.crowded_work += self.max_pairs * (error == self.error)
-            error = max(2 * error, (self.cutoff - self.state.bound) / 64)
-            for side, operand in enumerate((gate.left, gate.right)):
-                if 2 * len(sides[side].cell) >= len(sides[1 - side].cell):
-                    index, sides[side] = self._shrink(sides[side], error / self.circuit.uses[operand])
-                    kept[side] = kept[side][index]
-        self.work += GATE_WORK + pairs
+            bins = bins * 2 // 3
+            for side, operand in enumerate(operands):
+                index, sides[side] = self._merge(sides[side], bins) if bins else self._drop_worst(sides[side], operand)
+                kept[side] = kept[side][index]
+        self.state.effort.left -= JOIN_EFFORT + PAIR_EFFORT * pairs
 
         from_left = np.arange(len(counts)).repeat(counts)
         from_right = by_key[np.arange(pairs) + (first + counts - counts.cumsum())[from_left]]
         cell = left_cell[from_left] + right_cell[from_right]
         sums = left.sums.take(from_left, 1) + right.sums.take(from_right, 1)
-        bound = self._bound(sums, self.rest[value].take(cell, 1))
-        alive = np.flatnonzero(bound <= self.cutoff)
+        alive = self._alive(sums, self.rest[value].take(cell, 1))
         from_left, from_right = from_left[alive], from_right[alive]
         origin = np.array([kept[0][from_left], kept[1][from_right], left_choice[from_left] + right_choice[from_right]])
-        joined = Points(cell[alive], sums.take(alive, 1), bound[alive], origin)
-        if len(alive) > SHORT_LIST:
-            return self._thin(joined, self.error / self.circuit.uses[value])[1]
-        return joined
+        joined = Points(cell[alive], sums.take(alive, 1), origin)
+        grew = len(alive) > max(self.bins, len(left.cell), len(right.cell))
+        return self._merge(joined, self.bins)[1] if grew and value < len(self.rest) - 1 else joined
 
-    def _thin(self, points: Points, width: float) -> tuple[Array, Points]:
-        """Keep, in each cell, the points that cost a step of `width` less than all that use no more."""
-        cost, usage, floor = points.sums
-        order = np.lexsort((cost, usage, points.cell))
-        cell = points.cell[order]
-        step = (cost[order] / max(width, ROUNDING * float(cost.max()), 1e-300)).astype(np.int64)
-        # Each cell lies below the one before, so that a single running minimum serves them all.
-        step[1:] -= (cell[1:] != cell[:-1]).cumsum() * (step.max() + 1)
-        records = np.flatnonzero(np.append(True, step[1:] < np.minimum.accumulate(step)[:-1]))
-        thinned = points.take(order[records])
-        thinned.sums[FLOOR] = np.minimum.reduceat(floor[order], records)
-        thinned.bound[:] = np.minimum.reduceat(points.bound[order], records)
-        return order[records], thinned
+    def _merge(self, points: Points, bins: int) -> tuple[Array, Points]:
+        """In each cell, merge the points of each bin of usage into its best, and those into any smaller and cheaper."""
+        cost, usage = points.sums[COST], points.sums[USAGE]
+        above_least = usage - usage.min()
+        key = points.cell * (bins + 1) + (above_least * (bins / (above_least.max() or 1))).astype(np.intp)
+        order = key.argsort(kind="stable")
+        key = key[order]
+        is_first = np.append(True, key[1:] != key[:-1])
+        starts = is_first.nonzero()[0]
+        priced = (cost + self.prices[BEST] * usage)[order]
+        is_least = priced == np.minimum.reduceat(priced, starts)[is_first.cumsum() - 1]
+        least = is_least.nonzero()[0]
+        index = order[least[least.searchsorted(starts)]]
+        # Each cell is put below the one before, so that a single running minimum serves them all.
+        lowered = cost[index] - points.cell[index] * (2 * cost.max() or 1)
+        unbeaten = np.append(True, lowered[1:] < np.minimum.accumulate(lowered)[:-1])
+        merged = points.take(index[unbeaten])
+        merged.sums[FLOORS] = np.minimum.reduceat(points.sums[FLOORS].take(order, 1), starts[unbeaten], 1)
+        return index[unbeaten], merged
 
-    def _shrink(self, points: Points, width: float) -> tuple[Array, Points]:
-        """Shorten a list by a quarter at least: by thinning, and then by giving up its least promising points."""
-        target = len(points.cell) * 3 // 4
-        index, points = self._thin(points, width)
-        if len(index) <= target:
-            return index, points
-        ranked = points.bound.argsort(kind="stable")
-        self.lost = min(self.lost, float(points.bound[ranked[target]]))
-        return index[ranked[:target]], points.take(ranked[:target])
+    def _drop_worst(self, points: Points, value: int) -> tuple[Array, Points]:
+        bounds = self._bounds(points, value)
+        ranked, count = bounds.argsort(kind="stable"), max(1, len(bounds) * 3 // 4)
+        self.lost = min(self.lost, float(bounds[ranked[count:]].min(initial=inf)))
+        return ranked[:count], points.take(ranked[:count])
 
     def _decode(self, point: int) -> Array:
         order, value_of = self.circuit.order, self.circuit.value_of

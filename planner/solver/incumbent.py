@@ -3,21 +3,59 @@
 from dataclasses import dataclass
 from math import inf
 from time import monotonic
+from typing import Self
 
+from planner.solver.circuit import Circuit, circuit_for
 from planner.solver.graph import Array
 from planner.solver.problem import Assignment, Problem
 
 ROUNDING = 1e-12  # sums that differ by less than this share count as equal
 
+# Effort is counted in additions, not read from a clock, so that results repeat. The rest is converted to that unit.
+GATE_EFFORT = 1 << 14  # calling NumPy for one gate
+TERM_EFFORT = 1 << 11  # visiting one term in Python
+BASE_EFFORT = 1 << 30
+PASSES_OF_EFFORT = 48  # allowed on top of the base, in passes over the circuit at one price
+
+
+@dataclass
+class Effort:
+    deadline: float = inf  # on the monotonic clock
+    left: float = BASE_EFFORT
+
+    @property
+    def spent(self) -> bool:
+        return self.left <= 0 or monotonic() >= self.deadline
+
 
 @dataclass
 class Incumbent:
     problem: Problem
+    circuit: Circuit
     limit: float
     tolerance: float
-    deadline: float  # on the monotonic clock
+    effort: Effort  # shared with the searches of subproblems
     best: Assignment | None = None
     bound: float = 0.0  # infinite once it is proven that nothing fits
+    to_beat: float = inf  # the cost of a plan known from elsewhere
+
+    @classmethod
+    def start(cls, problem: Problem, limit: float, tolerance: float, deadline: float) -> Self:
+        state = cls(problem, _circuit(problem), limit, tolerance, Effort(deadline))
+        state.effort.left += PASSES_OF_EFFORT * state.pass_effort(1)
+        return state
+
+    def subproblem(self, problem: Problem) -> "Incumbent":
+        return Incumbent(problem, _circuit(problem), self.limit, self.tolerance, self.effort)
+
+    def pass_effort(self, prices: int) -> int:
+        circuit = self.circuit
+        return prices * circuit.work + GATE_EFFORT * len(circuit.gates) + TERM_EFFORT * len(self.problem.scopes)
+
+    def inside(self, priced: Array) -> list[Array]:
+        """One pass over the circuit, with the entries that `Problem.priced` gives."""
+        self.effort.left -= self.pass_effort(priced.shape[1])
+        return self.circuit.inside(self.problem.tables(priced))
 
     def offer(self, choices: Array) -> Assignment:
         """Price `choices`, and keep them if they fit and are cheaper, or as cheap and smaller."""
@@ -36,14 +74,18 @@ class Incumbent:
         self.bound = max(self.bound, bound)
 
     @property
-    def cutoff(self) -> float:
-        """A bound this high ends the search."""
-        return self.best.cost / (1 + self.tolerance) if self.best else inf
+    def best_cost(self) -> float:
+        return min(self.best.cost if self.best else inf, self.to_beat)
 
     @property
-    def out_of_time(self) -> bool:
-        return monotonic() >= self.deadline
+    def cutoff(self) -> float:
+        """A bound this high ends the search."""
+        return self.best_cost / (1 + self.tolerance)
 
     @property
     def finished(self) -> bool:
-        return self.bound >= self.cutoff * (1 - 100 * ROUNDING) or self.out_of_time
+        return self.bound >= min(self.cutoff, self.best_cost * (1 - 100 * ROUNDING)) or self.effort.spent
+
+
+def _circuit(problem: Problem) -> Circuit:
+    return circuit_for(problem.sizes, problem.scopes, problem.table_of, problem.shapes, balanced=True)

@@ -61,13 +61,13 @@ class Problem:
             for shape, start, stop in zip(self.shapes, self.starts, self.starts[1:], strict=False)
         ]
 
-    def priced(self, prices: Iterable[float]) -> list[Array]:
-        """Each table as `cost + price * usage`, with a last axis of prices. Infinity counts usage alone."""
+    def priced(self, prices: Iterable[float]) -> Array:
+        """Each entry as `cost + price * usage`, with a last axis of prices. Infinity counts usage alone."""
         columns = [
             self.cost + price * self.usage if price < inf else np.where(self.cost < inf, self.usage, inf)
             for price in prices
         ]
-        return self.tables(np.stack(columns, -1))
+        return np.stack(columns, -1)
 
     def entries(self, choices: Array) -> Array:
         """Where each term's price under `choices` lies in `cost` and `usage`."""
@@ -79,7 +79,7 @@ class Problem:
         entries = self.entries(choices)
         return Assignment(choices, fsum(self.cost[entries].tolist()), fsum(self.usage[entries].tolist()))
 
-    def conditioned(self, fixed: Mapping[int, int], ceiling: float) -> "Problem":
+    def conditioned(self, fixed: Mapping[int, int], ceiling: float = inf) -> "Problem":
         """Leave each `fixed` node one choice, cut its edges, and let a forbidden entry cost `ceiling`."""
         costs, usages = self.tables(np.minimum(self.cost, ceiling)), self.tables(self.usage)
         slices: dict[tuple[int, tuple[int | None, ...]], int] = {}
@@ -94,3 +94,10 @@ class Problem:
                 tables.append((np.atleast_1d(costs[table][index]), np.atleast_1d(usages[table][index])))
         sizes = tuple([1 if node in fixed else size for node, size in enumerate(self.sizes)])
         return Problem(sizes, tuple(scopes), tuple(table_of), tables)
+
+
+def restored(choices: Array, fixed: Mapping[int, int]) -> Array:
+    """The choices of a conditioned problem, as choices of the whole."""
+    whole = choices.copy()
+    whole[list(fixed)] = list(fixed.values())
+    return whole

@@ -4,8 +4,8 @@ from math import prod
 
 import numpy as np
 
+from cuda_kernels.cpu import minplus
 from mesh.errors import InputError
-from planner.solver import minplus
 from planner.solver.circuit import circuit_for
 from planner.solver.contraction import MinPlus
 from planner.solver.graph import Array, CostGraph

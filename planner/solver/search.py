@@ -6,13 +6,11 @@ from math import inf, isnan
 from time import monotonic
 
 from mesh.errors import InputError
-from planner.solver.circuit import circuit_for
-from planner.solver.frontier import close_gap
 from planner.solver.graph import CostGraph
 from planner.solver.incumbent import Incumbent
+from planner.solver.narrow import solve_narrow
 from planner.solver.problem import Assignment, Problem
-from planner.solver.sweep import sweep
-from planner.solver.wide import improve
+from planner.solver.wide import solve_wide
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ def solve(
     listing = graph.listing()
     if not listing.keys:
         return Solution({}, 0.0, 0.0, 0.0) if limit >= 0 else None
-    state = Incumbent(Problem.from_listing(listing), limit, tolerance, deadline)
+    state = Incumbent.start(Problem.from_listing(listing), limit, tolerance, deadline)
     if (best := _decide(state)) is None:
         return None
     choices = dict(zip(listing.keys, best.choices.tolist(), strict=True))
@@ -57,29 +55,16 @@ def least_usage(graph: CostGraph) -> float:
         return 0.0
     problem = Problem.from_listing(listing)
     # Shifting a table leaves the best choices as they are, and makes a usage that is negative a valid cost.
-    tables = [(table[..., 0] - min(table.min(), 0), None) for table in problem.priced([inf])]
-    best = _decide(Incumbent(Problem(problem.sizes, problem.scopes, problem.table_of, tables), inf, 0.0, inf))
+    tables = [(table[..., 0] - min(table.min(), 0), None) for table in problem.tables(problem.priced([inf]))]
+    best = _decide(Incumbent.start(Problem(problem.sizes, problem.scopes, problem.table_of, tables), inf, 0.0, inf))
     return inf if best is None else problem.evaluate(best.choices).usage
 
 
 def _decide(state: Incumbent) -> Assignment | None:
-    _search(state)
+    (solve_narrow if state.circuit.order.exact else solve_wide)(state)
     if state.best is None and state.bound < inf:
         raise UndecidedError(
-            "The graph is too wide to search in full. No plan was found, though one may exist. "
-            "Raise the limit, or allow more seconds."
+            "The graph is too wide to search in full, and no plan was found, though one may exist. "
+            "Raise the limit, or forbid fewer choices."
         )
     return state.best
-
-
-def _search(state: Incumbent) -> Assignment:
-    """Update `state`. Returns the best assignment that fits, or else the smallest."""
-    problem = state.problem
-    circuit = circuit_for(problem.sizes, problem.scopes, problem.table_of, problem.shapes, True)
-    price, smallest = sweep(state, circuit)
-    if not state.finished:
-        if circuit.order.exact:
-            close_gap(state, circuit, price)
-        else:
-            improve(state, (state.best or smallest).choices, _search)
-    return state.best or smallest

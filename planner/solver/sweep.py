@@ -1,43 +1,62 @@
 """Replace the limit by a price per byte, and search for the price that proves the most."""
 
 from math import inf
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
 
-from planner.solver.circuit import Circuit
 from planner.solver.graph import Array
-from planner.solver.incumbent import ROUNDING, Incumbent
+from planner.solver.incumbent import GATE_EFFORT, ROUNDING, Incumbent
 from planner.solver.problem import Assignment
 
-MAX_ROUNDS = 24
-BATCH_WORK = 1 << 13  # additions per gate that cost about as much as calling NumPy for it
-MAX_BATCH = 5
+MAX_ROUNDS = 32
+MAX_BATCH = 4  # prices in one pass
+FIRST_SPAN = 256  # how far below the highest price a round looks, until some price has proven too low
 TIE_BREAK = 1e-10  # the share of the cost that all usage is worth when it only breaks ties
 
 
-def sweep(state: Incumbent, circuit: Circuit) -> tuple[float, Assignment]:
-    """Raise the bound and offer plans. Returns the best price, and the assignment of least usage."""
-    problem = state.problem
-    inside = circuit.inside(problem.priced([0.0, inf]))
-    least_cost, least_usage = inside[-1].tolist()
-    state.prove(least_cost)
-    cheap, small = (state.offer(circuit.decode(inside, price)) for price in range(2))
-    smallest = small
-    if (circuit.order.exact and not state.fits(small)) or least_usage - ROUNDING * abs(least_usage) > state.limit:
-        state.prove(inf)
-        return 0.0, smallest
-    if cheap.usage <= state.limit:
-        if cheap.usage > small.usage and cheap.cost < inf:
-            positive = problem.cost[problem.cost > 0]
-            price = TIE_BREAK * (cheap.cost or min(positive.min(initial=inf), 1.0)) / (cheap.usage - small.usage)
-            state.offer(circuit.decode(circuit.inside(problem.priced([price])), 0))
-        return 0.0, smallest
+class Bracket(NamedTuple):
+    """The best assignments at a price too low to keep the limit, and at one high enough."""
 
-    batch = min(MAX_BATCH, 1 + BATCH_WORK * len(circuit.gates) // circuit.work)
-    low, high, best_price = 0.0, inf, 0.0
+    cheap: Assignment
+    small: Assignment
+    price: float = 0.0  # that proved the most
+
+
+def extremes(state: Incumbent) -> Bracket:
+    """Offer the cheapest and the smallest assignment, and see whether anything can fit."""
+    inside = state.inside(state.problem.priced([0.0, inf]))
+    least_cost, least_usage = inside[-1].tolist()
+    cheap, small = (state.offer(state.circuit.decode(inside, price)) for price in range(2))
+    if state.circuit.order.exact:
+        state.prove(cheap.cost if state.fits(small) else inf)
+    else:
+        state.prove(inf if least_usage * (1 - ROUNDING * np.sign(least_usage)) > state.limit else least_cost)
+    return Bracket(cheap, small)
+
+
+def try_prices(state: Incumbent, prices: Array) -> tuple[list[Array], int, float]:
+    """One pass: its tables, the place of the price that proves the most, and the bound that it proves."""
+    inside = state.inside(state.problem.priced(prices))
+    bounds = inside[-1] - prices * state.limit - ROUNDING / 100 * np.abs(inside[-1])
+    state.prove(float(bounds.max()))
+    return inside, int(bounds.argmax()), float(bounds.max())
+
+
+def sweep(state: Incumbent) -> Bracket:
+    """Raise the bound of an exact circuit as far as a price can, and offer the plans met on the way."""
+    problem, circuit = state.problem, state.circuit
+    cheap, small, best_price = extremes(state)
+    if state.fits(cheap) and cheap.usage > small.usage:
+        cost = cheap.cost or problem.cost[problem.cost > 0].min(initial=1.0)
+        state.offer(circuit.decode(state.inside(problem.priced([TIE_BREAK * cost / (cheap.usage - small.usage)])), 0))
+
+    # More prices in a pass save rounds, which pays only while calling NumPy costs more than its work.
+    batch = min(MAX_BATCH, 1 + GATE_EFFORT // 2 * len(circuit.gates) // circuit.work)
+    low, high = 0.0, inf
     for _ in range(MAX_ROUNDS):
-        if state.finished or not (cheap.cost < small.cost < inf and small.usage <= state.limit):
+        if state.finished:
             break
         # The two assignments cost the same at this price, and no price proves more than they do there.
         crossing = (small.cost - cheap.cost) / (cheap.usage - small.usage)
@@ -45,14 +64,11 @@ def sweep(state: Incumbent, circuit: Circuit) -> tuple[float, Assignment]:
         if reachable - state.bound <= max(state.tolerance / 4, 100 * ROUNDING) * reachable:
             break
         top = high if high < inf else min(crossing, cheap.cost / (cheap.usage - state.limit) or inf)
-        bottom = low or min(top, crossing) / 256
+        bottom = low or min(top, crossing) / FIRST_SPAN
         prices = np.sort(np.append(bottom * (top / bottom) ** (np.arange(1, batch) / batch), crossing))
-        inside = circuit.inside(problem.priced(prices))
-        bounds = inside[-1] - prices * state.limit - ROUNDING / 100 * np.abs(inside[-1])
-        at = int(bounds.argmax())
-        if bounds[at] > state.bound:
+        inside, at, bound = try_prices(state, prices)
+        if bound == state.bound:
             best_price = float(prices[at])
-            state.prove(float(bounds[at]))
         # The bound is concave in the price, so the limit is crossed next to its peak.
         while 0 <= at < len(prices) and low < prices[at] < high:
             found = state.offer(circuit.decode(inside, at))
@@ -60,12 +76,12 @@ def sweep(state: Incumbent, circuit: Circuit) -> tuple[float, Assignment]:
                 cheap, low, at = found, float(prices[at]), at + 1
             else:
                 small, high, at = found, float(prices[at]), at - 1
-    if not state.finished and state.fits(small) and cheap.cost < inf:
-        state.offer(_blend(state, cheap, small))
-    return best_price, smallest
+    if state.fits(small) and not state.fits(cheap):
+        state.offer(blend(state, cheap, small))
+    return Bracket(cheap, small, best_price)
 
 
-def _blend(state: Incumbent, cheap: Assignment, small: Assignment) -> Array:
+def blend(state: Incumbent, cheap: Assignment, small: Assignment) -> Array:
     """Spend the room that `small` leaves on parts of `cheap`, since a price moves all equal layers at once.
 
     The nodes on which the two differ fall into parts with no edge between them, so each part can be taken alone.

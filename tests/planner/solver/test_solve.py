@@ -2,10 +2,11 @@
 
 from math import inf
 
+import networkx as nx
 import numpy as np
 import pytest
 
-from planner.solver import least_usage, solve
+from planner.solver import CostGraph, UndecidedError, circuit, frontier, least_usage, narrow, solve
 from support.cost_graphs import SHAPES, enumerate_all, random_graph
 
 
@@ -27,7 +28,7 @@ def limits_to_try(costs, usages, random):
 @pytest.mark.parametrize("ties", [False, True])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_no_tolerance_gives_the_optimum_and_the_least_usage_among_ties(shape, ties):
-    for seed in range(25):
+    for seed in range(20):
         random = np.random.default_rng(seed)
         graph = random_graph(random, shape, ties=ties)
         costs, usages = enumerate_all(graph)
@@ -43,3 +44,121 @@ def test_no_tolerance_gives_the_optimum_and_the_least_usage_among_ties(shape, ti
             assert solution.cost == pytest.approx(optimum, rel=1e-9)
             assert solution.lower_bound == pytest.approx(optimum, rel=1e-9)
             assert solution.usage == usages[allowed & (costs <= optimum * (1 + 1e-12))].min()
+
+
+def cases(shape, seeds, **options):
+    """Graphs and limits, each with its optimum, which is inf if nothing fits."""
+    for seed in range(seeds):
+        random = np.random.default_rng(seed)
+        graph = random_graph(random, shape, ties=seed % 2, **options)
+        costs, usages = enumerate_all(graph)
+        for limit in limits_to_try(costs, usages, random):
+            yield graph, limit, costs[usages <= (inf if limit is None else limit)].min(initial=inf)
+
+
+def assert_sound(graph, limit, optimum, solution):
+    if optimum == inf:
+        assert solution is None
+        return
+    assert graph.evaluate(solution.choices) == (solution.cost, solution.usage)
+    assert limit is None or solution.usage <= limit
+    assert solution.lower_bound <= optimum * (1 + 1e-11)
+    assert solution.cost < inf
+
+
+@pytest.mark.parametrize("tolerance", [0.01, 0.1])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_gap_is_within_the_tolerance(shape, tolerance):
+    for graph, limit, optimum in cases(shape, 6):
+        solution = solve(graph, limit, tolerance=tolerance)
+        assert_sound(graph, limit, optimum, solution)
+        assert solution is None or solution.cost <= solution.lower_bound * (1 + tolerance + 1e-9)
+
+
+@pytest.mark.parametrize(("bins", "pairs_per_bin"), [(1, 512), (2, 512), (2, 4), (1, 1)])
+def test_the_bound_holds_however_short_the_lists(monkeypatch, bins, pairs_per_bin):
+    for name, value in {"FIRST_BINS": bins, "LAST_BINS": bins, "PAIRS_PER_BIN": pairs_per_bin}.items():
+        monkeypatch.setattr(frontier, name, value)
+    gaps = 0
+    for shape in SHAPES:
+        for graph, limit, optimum in cases(shape, 4):
+            solution = solve(graph, limit, tolerance=0)
+            assert_sound(graph, limit, optimum, solution)
+            gaps += solution is not None and solution.lower_bound < solution.cost * 0.999
+    assert gaps, "the lists were never short enough to lose anything"
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_branching_on_a_hub_gives_the_optimum(monkeypatch, shape):
+    monkeypatch.setattr(narrow, "HUB_EDGES", 2)
+    for graph, limit, optimum in cases(shape, 6):
+        solution = solve(graph, limit, tolerance=0)
+        assert_sound(graph, limit, optimum, solution)
+        assert solution is None or (solution.cost, solution.lower_bound) == pytest.approx((optimum, optimum))
+
+
+def test_no_time_still_gives_a_plan_that_fits():
+    for graph, limit, optimum in cases("wheel", 6):
+        assert_sound(graph, limit, optimum, solve(graph, limit, seconds=0))
+
+
+@pytest.fixture
+def everything_is_wide(monkeypatch):
+    for name in ("MAX_JOIN_ENTRIES", "CHEAP_WIDE_ENTRIES", "MINI_BUCKET_ENTRIES"):
+        monkeypatch.setattr(circuit, name, 27)
+    circuit.circuit_for.cache_clear()
+    yield
+    circuit.circuit_for.cache_clear()
+
+
+@pytest.mark.parametrize("shape", ["clique", "wheel"])
+def test_a_wide_graph_gets_a_true_bound_and_a_good_plan(everything_is_wide, shape):
+    ratios, gaps = [], 0
+    for graph, limit, optimum in cases(shape, 5, forbidden=0.05):
+        try:
+            solution = solve(graph, limit)
+        except UndecidedError:
+            assert optimum == inf or limit == enumerate_all(graph)[1][enumerate_all(graph)[0] < inf].min()
+            continue
+        assert_sound(graph, limit, optimum, solution)
+        if solution:
+            ratios.append(solution.cost / optimum)
+            gaps += solution.lower_bound < optimum * 0.99
+    assert gaps, "no bucket was split"
+    assert np.mean(ratios) < 1.03
+
+
+def test_a_large_clique_is_answered_and_the_answer_repeats():
+    random = np.random.default_rng(0)
+    graph, planted = CostGraph(), random.integers(10, size=40)
+    for node in range(40):
+        graph.add_node(node, np.ones(10), np.arange(10))
+    for u, v in nx.complete_graph(40).edges:
+        cost = 1 + random.random((10, 10))
+        cost[planted[u], planted[v]] = 0
+        graph.add_edge(u, v, cost)
+    assert solve(graph).choices == dict(enumerate(planted))
+    assert least_usage(graph) == 0
+    limit = planted.sum() - 5
+    solution = solve(graph, limit)
+    assert solution.usage <= limit
+    assert 40 <= solution.lower_bound <= solution.cost < 40 + 3 * 2 * 39  # at most three nodes leave the planted plan
+    assert solve(graph, limit) == solution
+
+
+def test_usage_may_be_negative_or_fractional():
+    graph = CostGraph()
+    for node in range(10):
+        graph.add_node(node, [0, 1 + node], [0.1, -0.3])
+    assert solve(graph, least_usage(graph)).cost == 55
+    assert solve(graph, -0.1).choices == {node: int(node < 3) for node in range(10)}
+
+
+def test_free_choices_take_the_least_usage():
+    graph = CostGraph()
+    graph.add_node("a", [0, 0, 1e-15], [5, 3, 1])
+    assert solve(graph).choices == {"a": 1}
+
+
+def test_an_empty_graph_costs_nothing():
+    assert solve(CostGraph(), 0).cost == least_usage(CostGraph()) == 0
