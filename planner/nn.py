@@ -11,7 +11,7 @@ from planner.frontend import indexing, products  # noqa: F401 - they register th
 from planner.frontend.arrays import RECORDING, TracedArray, record, traced
 from planner.frontend.dtypes import BOOL, floating, promoted
 from planner.frontend.ufuncs import broadcast_shape, elementwise
-from strategy.graph import DType, Shape, widened
+from strategy.graph import DType, Shape, is_float, widened
 
 __all__ = [
     "attention",
@@ -181,8 +181,8 @@ def attention(
         raise InputError(f"nn.attention takes a window of at least 1, with causal=True, not window={window}.")
     inputs = [q.reshape(b, s, kv, heads // kv, d), k, v]
     if key_mask is not None:
-        if key_mask.shape != (b, t):
-            raise _misfit("attention", f"a key_mask of shape {[b, t]}", key_mask)
+        if key_mask.shape != (b, t) or is_float(key_mask.dtype):  # a float mask may be additive, with 0 for visible
+            raise _misfit("attention", f"a key_mask of booleans or integers, of shape {[b, t]}", key_mask)
         inputs.append(key_mask if key_mask.dtype == BOOL else key_mask != 0)
     settings = {"causal": bool(causal), "window": int(window or 0), "rate": _checked_rate(dropout)}
     scale = d**-0.5 if scale is None else float(scale)

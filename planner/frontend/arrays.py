@@ -152,7 +152,8 @@ class TracedArray(NDArrayOperatorsMixin):
         function = getattr(np, name, HANDLERS.get(name)) if name != kernel.name else None
         if function is None:
             raise unsupported(f"The CuPy kernel {kernel.name}")
-        return function(*args, **kwargs)
+        # A CuPy array among the operands could send the call back here.
+        return function(*(traced(one) if on_device(one) else one for one in args), **kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return np
@@ -252,8 +253,12 @@ def builder() -> GraphBuilder:
     return recording().builder
 
 
+def on_device(value: Any) -> bool:
+    return hasattr(value, "__cuda_array_interface__")
+
+
 def on_host(value: Any) -> np.ndarray[Any, Any]:
-    return np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
+    return np.asarray(value.get() if on_device(value) else value)
 
 
 def traced(value: Any) -> TracedArray:

@@ -9,12 +9,9 @@ import numpy as np
 
 from cuda_kernels import Array, Backend, open_backend
 from mesh.errors import InputError
+from planner.frontend.arrays import on_device
 from strategy.graph import DType, Shape, widened
 from strategy.ops.elementwise import FUNCTIONS
-
-
-def _on_device(array: Array) -> bool:
-    return hasattr(array, "__cuda_array_interface__")
 
 
 def _spans(shape: Shape) -> tuple[tuple[int, int, int], ...]:
@@ -28,7 +25,7 @@ def _check_range(what: str, ids: Array, size: int, allowed: int = 0) -> None:
 
 
 def run(op: str, inputs: Sequence[Array], shape: Shape, dtype: DType, **attributes: Any) -> Array:
-    device = next((array.device.id for array in inputs if _on_device(array)), None)
+    device = next((array.device.id for array in inputs if on_device(array)), None)
     backend = open_backend("cpu") if device is None else open_backend("cuda", device)
     with backend.activate():
         arrays = [backend.xp.asarray(array, order="C") for array in inputs]

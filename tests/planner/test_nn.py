@@ -148,6 +148,7 @@ def test_logsumexp_of_a_fully_masked_row_is_minus_infinity():
         (lambda x: nn.attention(x, x[:, :, :4], x[:, :, :4]), "kv dividing heads"),
         (lambda x: nn.attention(x, x, x, window=2), "causal=True"),
         (lambda x: nn.attention(x, x, x, key_mask=PADDING.T), "key_mask"),
+        (lambda x: nn.attention(x, x, x, key_mask=PADDING * 1.0), "booleans or integers"),
         (lambda x: nn.dropout(x, 1), "below 1"),
         (lambda x: nn.cross_entropy(x, LABELS), "labels"),
         (lambda x: nn.cross_entropy(x[:, 0, :3], LABELS, reduction="avg"), "'mean', 'sum' or 'none'"),
