@@ -85,7 +85,7 @@ def elementwise_cases(model: Model) -> Iterator[Case]:
         yield case("GELU", [x], ours.formula, forward(theirs))
         yield case("GELU backward", [grad, x], ours.derivatives[0], partial(backward, theirs))
     else:
-        dgate, dup = filter(None, FUNCTIONS["silu_multiply"].derivatives)
+        dgate, dup = FUNCTIONS["silu_multiply"].derivatives.values()
 
         def derivatives(m: Any, g: Any, a: Any, b: Any) -> tuple[Any, Any]:
             return dgate(m, g, a, b), dup(m, g, a)

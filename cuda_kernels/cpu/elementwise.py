@@ -44,7 +44,11 @@ class _Math:
         if isinstance(exponent, int | float) and exponent in (2, 3):
             base, _ = self._alike(base, exponent)
             return base * base if exponent == 2 else base * base * base
-        return np.power(*self._alike(base, exponent))
+        base, exponent = self._alike(base, exponent)
+        if base.dtype == self._real:
+            return np.power(base, exponent)
+        # NumPy refuses negative powers of integers, which a device cannot do. Both round them toward zero.
+        return np.power(base, np.abs(exponent)) * ((exponent >= 0) | (np.abs(base) == 1))
 
     def maximum(self, a: Any, b: Any) -> Any:
         return np.maximum(*self._alike(a, b))

@@ -20,7 +20,7 @@ __global__ void elementwise({parameters}, const Walk<RANK, {arrays}> walk) {{
     {held}
 #pragma unroll
     for (int turn = 0; turn < UNROLL; ++turn) {{
-        at[turn] = walk.offsets(minimum(walk_position<UNROLL>(turn), walk.positions - 1));
+        at[turn] = walk.offsets(walk_position<UNROLL>(turn, walk.positions));
         {loads}
     }}
 #pragma unroll
@@ -30,9 +30,7 @@ __global__ void elementwise({parameters}, const Walk<RANK, {arrays}> walk) {{
         for (int lane = 0; lane < LANES; ++lane) {{
             {statements}
         }}
-        if (walk_position<UNROLL>(turn) < walk.positions) {{
-            {stores}
-        }}
+        {stores}
     }}
 }}
 """
@@ -99,7 +97,7 @@ def _plan(formula: Callable[..., Any], operands: int, *described: Any) -> tuple[
 
 
 def evaluate(formula: Callable[..., Any], operands: Sequence[Array], results: Sequence[Array]) -> None:
-    """Write the formula's values into `results`, which share a shape and may be strided views."""
+    """Write the formula's values into `results`, which share a shape and may be strided, but overlap no operand."""
     if not results[0].size:
         return
     arrays, address = (*operands, *results), launch.runtime().address

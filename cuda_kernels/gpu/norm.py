@@ -11,7 +11,7 @@ from cuda_kernels.launch import Array
 FORWARD_HELD = 4
 # The backward pass keeps a sum for every column that a thread holds, so it takes few columns of several rows.
 BACKWARD_HELD = 1
-BACKWARD_VECTORS = 4
+BACKWARD_VECTORS = 2
 BACKWARD_THREADS_PER_MULTIPROCESSOR = 512
 
 
@@ -36,13 +36,13 @@ def norm_backward(
     rows, width = rows_and_width(x)
     team = team_for(width, row_lanes(width, dx_dtype, grad.dtype, x.dtype), BACKWARD_HELD)
     rows_at_once = max(1, BACKWARD_VECTORS // team.held)
-    resident = launch.runtime().multiprocessors() * max(1, BACKWARD_THREADS_PER_MULTIPROCESSOR // team.block)
-    blocks = min(resident, team.blocks(launch.ceil_div(rows, rows_at_once)))
+    resident = max(1, BACKWARD_THREADS_PER_MULTIPROCESSOR // team.block)
+    blocks = min(resident * launch.runtime().multiprocessors(), team.blocks(launch.ceil_div(rows, rows_at_once)))
 
     dx = launch.empty(x.shape, dx_dtype)
     partials = launch.empty((len(sum_dtypes), blocks * team.block // team.threads, width), real)
     types = dx_dtype, grad.dtype, x.dtype, weight.dtype, real
-    kernel = launch.kernel("norm.cu", "norm_backward", *types, center, len(sum_dtypes), rows_at_once, *team)
+    kernel = launch.kernel("norm.cu", "norm_backward", *types, center, len(sum_dtypes), rows_at_once, resident, *team)
     inputs = dense(grad), dense(x), dense(weight), dense(mean, real), dense(rstd, real)
     kernel(blocks, team.block, dx, partials, *inputs, rows, width, real.type(1 / max(width, 1)))
     sums = reduce(partials, how="sum", axes=(1,), dtype=sum_dtypes[0] if len(set(sum_dtypes)) == 1 else real)

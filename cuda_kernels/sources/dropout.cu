@@ -8,12 +8,11 @@ __global__ void dropout(T* y, const T* x, const int64* seed, uint64 salt, uint32
     Vector<T, LANES> held[UNROLL];
 #pragma unroll
     for (int turn = 0; turn < UNROLL; ++turn)
-        held[turn] = load<LANES>(x + minimum(walk_position<UNROLL>(turn), walk.positions - 1) * LANES);
+        held[turn] = load<LANES>(x + walk_position<UNROLL>(turn, walk.positions) * LANES);
     const RandomKey key = random_key(seed, salt);
 #pragma unroll
     for (int turn = 0; turn < UNROLL; ++turn) {
-        const uint64 position = walk_position<UNROLL>(turn);
-        if (position >= walk.positions) return;
+        const uint64 position = walk_position<UNROLL>(turn, walk.positions);
         const uint64 index = origin + walk.offsets(position)[0];
         auto values = convert<Wide<T>>(held[turn]);
 #pragma unroll

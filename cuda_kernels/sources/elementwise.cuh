@@ -12,8 +12,10 @@ template <typename T> DEVICE T magnitude(T x) {
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
+// A negative power of an integer is rounded toward zero.
 template <typename T> DEVICE T power(T base, T exponent) {
     if constexpr (is_float<T>) return pow(base, exponent);
+    if (exponent < 0 && base != 1 && base != -1) return 0;
     T result = 1;
     for (uint64 bits = exponent; bits; bits >>= 1, base *= base)
         if (bits & 1) result *= base;

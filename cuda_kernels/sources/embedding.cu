@@ -7,16 +7,15 @@ __global__ void embedding(W* out, const W* table, const Id* ids, int64 tokens, i
     int64 found[UNROLL], columns[UNROLL];
 #pragma unroll
     for (int turn = 0; turn < UNROLL; ++turn) {
-        const int64 position = walk_position<UNROLL>(turn), token = position / breadth;
+        const int64 position = walk_position<UNROLL>(turn, tokens * breadth), token = position / breadth;
         columns[turn] = position - token * breadth;
-        found[turn] = int64(ids[minimum(token, tokens - 1)]) - start;
+        found[turn] = int64(ids[token]) - start;
     }
 #pragma unroll
     for (int turn = 0; turn < UNROLL; ++turn)
         if (0 <= found[turn] && found[turn] < rows) held[turn] = table[found[turn] * breadth + columns[turn]];
 #pragma unroll
-    for (int turn = 0; turn < UNROLL; ++turn)
-        if (walk_position<UNROLL>(turn) < tokens * breadth) out[walk_position<UNROLL>(turn)] = held[turn];
+    for (int turn = 0; turn < UNROLL; ++turn) out[walk_position<UNROLL>(turn, tokens * breadth)] = held[turn];
 }
 
 // The gradient sorts the tokens by row and sums each row's in that order. Atomic adds would be simpler, but their order

@@ -38,10 +38,11 @@ norm_forward(T* __restrict__ y, Real* __restrict__ means, Real* __restrict__ rst
 }
 
 // Reads grad and x once, ROWS rows at a time. Each team also sums the gradients of the weight and, when SUMS is 2, of
-// the bias over its own rows, into partials[SUMS][teams][width].
+// the bias over its own rows, into partials[SUMS][teams][width]. The grid is one wave, of RESIDENT blocks on each
+// multiprocessor.
 template <typename D, typename G, typename T, typename W, typename Real, bool CENTER, int SUMS, int ROWS,
-          int THREADS, int LANES, int HELD>
-__global__ void __launch_bounds__(TEAM_BLOCK<THREADS>)
+          int RESIDENT, int THREADS, int LANES, int HELD>
+__global__ void __launch_bounds__(TEAM_BLOCK<THREADS>, RESIDENT)
 norm_backward(D* __restrict__ dx, Real* __restrict__ partials, const G* __restrict__ grad, const T* __restrict__ x,
               const W* __restrict__ weight, const Real* __restrict__ means, const Real* __restrict__ rstds,
               int64 rows, int64 width, Real per_column) {
@@ -70,6 +71,8 @@ norm_backward(D* __restrict__ dx, Real* __restrict__ partials, const G* __restri
             const int64 row = minimum(first + r, rows - 1);
             grads[r] = columns.fetch(grad, row), inputs[r] = columns.fetch(x, row);
             mean[r] = CENTER ? means[row] : 0, rstd[r] = rstds[row];
+            if (const int64 next = row + teams * ROWS; next < rows)
+                columns.prefetch(grad, next), columns.prefetch(x, next);
         }
 
         // For each row, the normalised gradient's product with the normalised row and, when centred, with ones.

@@ -3,6 +3,7 @@
 #pragma once
 #include "common.cuh"
 
+constexpr int LARGEST_TEAM = 512;
 template <int THREADS> constexpr int TEAM_BLOCK = THREADS <= WARP ? 128 : THREADS;
 
 template <int THREADS> DEVICE int64 team() {
@@ -37,16 +38,19 @@ template <int THREADS, typename T, typename Op> DEVICE T team_reduce(T value, Op
     return values[0];
 }
 
-// A thread keeps its first HELD vectors of a row in registers. Any further ones it reads again in every pass.
+// A thread keeps its first HELD vectors of a row in registers. Only the largest team may have further ones, which it
+// reads again in every pass.
 template <int THREADS, int LANES, int HELD> struct Columns {
     int64 width;
 
     // Calls visit(slot, column) for this thread's vectors. The slot is a constant, and HELD for those not held.
     template <typename Visit> DEVICE void each(Visit visit) const {
         each_held(visit);
+        if constexpr (THREADS == LARGEST_TEAM) {
 #pragma unroll 1
-        for (int64 column = (HELD * THREADS + member<THREADS>()) * LANES; column < width; column += THREADS * LANES)
-            visit(HELD, column);
+            for (int64 column = (HELD * THREADS + member<THREADS>()) * LANES; column < width; column += THREADS * LANES)
+                visit(HELD, column);
+        }
     }
 
     template <typename Visit> DEVICE void each_held(Visit visit) const {
@@ -70,6 +74,15 @@ template <int THREADS, int LANES, int HELD> struct Columns {
         Row<T> fetched = {matrix + row * width};
         each_held([&](int slot, int64 column) { fetched.held[slot] = load<LANES>(fetched.data + column); });
         return fetched;
+    }
+
+    // Starts a row on its way to the L2 cache, which takes no registers.
+    template <typename T> DEVICE void prefetch(const T* matrix, int64 row) const {
+#ifndef EMULATED
+        each_held([&](int, int64 column) {
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix + row * width + column));
+        });
+#endif
     }
 };
 

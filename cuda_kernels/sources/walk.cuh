@@ -22,6 +22,7 @@ template <int RANK, int ARRAYS> struct Walk {
 };
 
 // A block takes UNROLL consecutive runs of positions, so that each thread has several loads in flight.
-template <int UNROLL> DEVICE uint64 walk_position(int turn) {
-    return (uint64(blockIdx.x) * UNROLL + turn) * blockDim.x + threadIdx.x;
+// Threads past the end repeat the last position and store the same value: a branch would hold back the later loads.
+template <int UNROLL> DEVICE uint64 walk_position(int turn, uint64 positions) {
+    return minimum((uint64(blockIdx.x) * UNROLL + turn) * blockDim.x + threadIdx.x, positions - 1);
 }

@@ -81,6 +81,12 @@ def test_integers_are_exact_and_results_are_cast_as_by_astype(backend):
     check_all(evaluate(backend, integers, operands, dtypes), expected, dtypes)
 
 
+def test_negative_powers_of_integers_round_toward_zero(backend):
+    operands = np.array([3, 2, 1, -1, -1, -3]), np.array([-1, -2, -3, -3, -2, 3])
+    (result,) = evaluate(backend, lambda m, a, b: m.pow(a, b), operands, (INT64,))
+    assert_rounds_to(result, [0, 0, 1, -1, 1, -27], INT64)
+
+
 def affine(m, x, y):
     return x * y + x
 
