@@ -1,0 +1,38 @@
+"""Plans how to split a model over a cluster, and trains it under that plan.
+
+Names are imported when they are first used, so that the command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from planner import nn
+    from planner.api import estimate, plan
+    from planner.frontend.models import load, open_model
+    from planner.frontend.tracing import Spec, trace
+    from planner.runtime.trainer import Trainer
+
+__all__ = ["Spec", "Trainer", "estimate", "load", "nn", "open_model", "plan", "trace"]
+
+_MODULES = {
+    "Spec": "frontend.tracing",
+    "Trainer": "runtime.trainer",
+    "estimate": "api",
+    "load": "frontend.models",
+    "open_model": "frontend.models",
+    "plan": "api",
+    "trace": "frontend.tracing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("planner.nn")
+    if name in _MODULES:
+        return getattr(import_module(f"planner.{_MODULES[name]}"), name)
+    raise AttributeError(f"module 'planner' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

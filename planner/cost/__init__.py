@@ -1,0 +1,1 @@
+"""What work costs: prices of kernels and collectives, and the simulator that adds them up."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -85,6 +86,14 @@ def graph_flops(graph: Graph, nodes: Iterable[int] | None = None) -> float:
     routines = graph.analysis.routines
     counts = Counter(routines if nodes is None else (routines[node] for node in nodes))
     return sum(useful_flops(routine) * count for routine, count in counts.items())
+
+
+@lru_cache(maxsize=64)
+def best_flops(gpu: GPU, dtype: str) -> float:
+    """The rate that no kernel's price beats."""
+    size, dtype = 2.0**20, dtype if dtype in gpu.flops else "float32"
+    product = matmul_seconds(gpu, dtype, 1, size, size, size)
+    return 2 * size**3 / float(min(product, attention_seconds(gpu, dtype, 2 * size**3, size, 0)))
 
 
 def main_dtype(graph: Graph) -> str:

@@ -1,0 +1,195 @@
+"""Cuts a graph into blocks: the units of recomputation and of pipeline stages. Blocks that look alike share a kind."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.cost.kernels import graph_flops
+from strategy.graph import Graph
+
+MAX_REPEATS = 256  # longer runs take several periods to a block, which keeps the search over cuts small
+_PERIODS_TRIED = 8
+_PAIRED_FROM = 16  # long runs of single products go in pairs, so that a block can split by columns and then by rows
+
+
+def _numbered(values: Iterable[Hashable]) -> NDArray[np.int64]:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values], dtype=np.int64)
+
+
+class Blocks:
+    """Positions here count only the planned nodes. `marks` tells apart nodes that the user has pinned."""
+
+    def __init__(self, graph: Graph, at_least: int, marks: Mapping[int, Hashable]) -> None:
+        self._graph, analysis = graph, graph.analysis
+        self._planned = analysis.planned
+        self._position = {graph.nodes[node].output: at for at, node in enumerate(self._planned)}
+        self._looks = _numbered(self._look(at, node) for at, node in enumerate(self._planned))
+        self._heavy = np.array([analysis.routines[node].heavy for node in self._planned], dtype=bool)
+        self._last_read = [
+            max((self._position[graph.nodes[read.node].output] for read in graph.readers[tensor]), default=at)
+            for tensor, at in self._position.items()
+        ]
+        opened = np.bincount(self._last_read, minlength=len(self._planned))
+        self._widths = np.concatenate([[0], np.cumsum(1 - opened)])  # the tensors alive before each position
+
+        self._cuts = self._choose_cuts(at_least)
+        starts = [0, *(self._planned[cut] for cut in self._cuts[1:-1]), len(graph.nodes)]
+        self.ranges = [range(*pair) for pair in pairwise(starts)]
+        self.of_node = [index for index, nodes in enumerate(self.ranges) for _ in nodes]
+        self.kinds = _numbered(self._kind(index, marks) for index in range(len(self.ranges)))
+        self.examples: list[int] = np.unique(self.kinds, return_index=True)[1].tolist()
+        self.counts = np.bincount(self.kinds)
+
+    def __len__(self) -> int:
+        return len(self.ranges)
+
+    def _look(self, at: int, node: int) -> Hashable:
+        graph, analysis = self._graph, self._graph.analysis
+        sources = tuple(
+            at - self._position[tensor] if tensor in self._position else -(tensor in graph.weights)
+            for tensor, _ in graph.nodes[node].inputs
+        )
+        return analysis.routines[node], sources, analysis.batch.factors.get(node), analysis.sequence.factors.get(node)
+
+    def _longest_repeat(self, start: int, stop: int) -> tuple[int, int, int]:
+        """The length, first position and period of the longest stretch that repeats and holds a heavy op."""
+        looks = self._looks[start:stop]
+        heavy = np.flatnonzero(self._heavy[start:stop])
+        by_look = heavy[np.argsort(looks[heavy], kind="stable")]
+        gaps = [
+            (by_look[skip:] - by_look[:-skip])[looks[by_look[skip:]] == looks[by_look[:-skip]]] for skip in (1, 2, 3, 4)
+        ]
+        best = (0, 0, 0)
+        for period in sorted(gap for gap, _ in Counter(np.concatenate(gaps).tolist()).most_common(_PERIODS_TRIED)):
+            breaks = np.flatnonzero(np.concatenate([[True], looks[period:] != looks[:-period], [True]]))
+            longest = int(np.diff(breaks).argmax())
+            first, length = int(breaks[longest]), int(np.diff(breaks)[longest]) - 1 + period
+            if length >= 2 * period and length > best[0] and self._heavy[start + first :][:period].any():
+                best = (length, start + first, period)
+        return best
+
+    def _choose_cuts(self, at_least: int) -> list[int]:
+        cuts, irregular, pending = {0, len(self._planned)}, [], [(0, len(self._planned))]
+        while pending:
+            start, stop = pending.pop()
+            length, first, period = self._longest_repeat(start, stop)
+            if not length:
+                irregular.append((start, stop))
+                continue
+            widths = np.minimum(self._widths[first : first + period], self._widths[first + period : first + 2 * period])
+            begin = first + int(widths.argmin())
+            repeats = (first + length - begin) // period
+            is_single = self._heavy[begin : begin + period].sum() == 1 and repeats > _PAIRED_FROM
+            run = range(begin, first + length + 1, period * max(-(-repeats // MAX_REPEATS), 1 + is_single))
+            cuts.update(run)
+            pending += [(start, begin), (run[-1], stop)]
+        narrow = [cut for start, stop in irregular for cut in self._between_products(start, stop)]
+        least = min((self._widths[cut] for cut in narrow), default=0)
+        narrow_enough = [cut for cut in narrow if self._widths[cut] <= least]
+        cuts.update(narrow_enough[:: max(1, -(-len(narrow_enough) // MAX_REPEATS))])
+        wider = sorted(self._between_products(0, len(self._planned)), key=self._widths.__getitem__)
+        for cut in [*wider, *range(len(self._planned))]:
+            if len(cuts) > at_least:
+                break
+            cuts.add(cut)
+        return sorted(cuts) if len(cuts) > 1 else [0, 0]
+
+    def _between_products(self, start: int, stop: int) -> list[int]:
+        """The narrowest place between each heavy op and the next, the last where several are as narrow."""
+        heavy = start + np.flatnonzero(self._heavy[start:stop])
+        return [int(after - self._widths[after:before:-1].argmin()) for before, after in pairwise(heavy)]
+
+    def _kind(self, index: int, marks: Mapping[int, Hashable]) -> Hashable:
+        start, stop = self._cuts[index], self._cuts[index + 1]
+        nodes = self._planned[start:stop]
+        operands = [tensor for node in nodes for tensor, _ in self._graph.nodes[node].inputs]
+        return (
+            self._looks[start:stop].tobytes(),
+            _numbered(operands).tobytes(),
+            tuple(self.reading_blocks(tensor) for tensor in operands if tensor not in self._graph.analysis.derived),
+            tuple(last >= stop for last in self._last_read[start:stop]),
+            tuple(map(marks.get, nodes)),
+            index == len(self) - 1,
+        )
+
+    @cached_property
+    def _readers(self) -> Mapping[int, set[int]]:
+        readers = defaultdict(set)
+        for node in self._planned:
+            for tensor, _ in self._graph.nodes[node].inputs:
+                readers[tensor].add(self.of_node[node])
+        return readers
+
+    def reading_blocks(self, tensor: int) -> int:
+        return len(self._readers[tensor])
+
+    def is_at_both_ends(self, tensor: int) -> bool:
+        """Whether the first and the last block read it, so that every pipeline holds it at least twice."""
+        return len(self) > 1 and {0, len(self) - 1} <= self._readers[tensor]
+
+    @cached_property
+    def has_tied_ends(self) -> bool:
+        return any(map(self.is_at_both_ends, self._graph.weights))
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Whether the blocks between the first and the last are alike, so that their order among stages is free."""
+        return len(set(self.kinds[1:-1].tolist())) <= 1
+
+    def kind_counts(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.int64]:
+        """[run, kind]"""
+        return np.asarray(self._kinds_before[stops] - self._kinds_before[starts])
+
+    @cached_property
+    def _kinds_before(self) -> NDArray[np.int64]:
+        return np.cumsum(np.append(-1, self.kinds)[:, None] == np.arange(len(self.counts)), axis=0)
+
+    def feeds(self, index: int) -> dict[int, int]:
+        """If a block repeats, the node of its own that stands for the producer of each tensor that it takes in."""
+        start, stop = self._cuts[index], self._cuts[index + 1]
+        if index + 1 == len(self) or self.kinds[index + 1] != self.kinds[index] or self._heavy[start:stop].sum() < 2:
+            return {}
+        taken = {tensor for node in self._planned[start:stop] for tensor, _ in self._graph.nodes[node].inputs}
+        later = {tensor: self._position[tensor] + stop - start for tensor in taken & self._position.keys()}
+        return {tensor: self._planned[at] for tensor, at in later.items() if start <= at < stop}
+
+    @cached_property
+    def flops_per_weight(self) -> Mapping[int, float]:
+        """For each weight, its block's arithmetic for each of the block's parameters: what can hide its traffic."""
+        graph, sizes = self._graph, np.zeros(len(self))
+        for weight in graph.weights:
+            sizes[list(self._readers[weight])] += graph.tensors[weight].size
+        flops = np.array([graph_flops(graph, self.ranges[example]) for example in self.examples])[self.kinds]
+        ratios = (flops / np.maximum(sizes, 1)).tolist()
+        return {
+            weight: min((ratios[block] for block in self._readers[weight]), default=0.0) for weight in graph.weights
+        }
+
+    @cached_property
+    def cut_bytes(self) -> NDArray[np.float64]:
+        """For each cut, the bytes that the block after it reads from the block before it."""
+        sizes = np.zeros(len(self) + 1)
+        for tensor, at in self._position.items():
+            following = self.of_node[self._planned[at]] + 1
+            if following in self._readers[tensor]:
+                sizes[following] += self._graph.tensors[tensor].size * self._graph.tensors[tensor].dtype.itemsize
+        return sizes
+
+    @cached_property
+    def run_classes(self) -> NDArray[np.int64]:
+        """[start, length - 1] is equal where the runs of blocks have the same kinds, and -1 past the last block."""
+        classes, known = np.full((len(self), len(self)), -1), 0
+        runs = np.zeros(len(self), dtype=np.int64)
+        for extra in range(len(self)):
+            keys = runs[: len(self) - extra] * len(self.counts) + self.kinds[extra:]
+            distinct, runs = np.unique(keys, return_inverse=True)
+            classes[: len(runs), extra] = known + runs
+            known += len(distinct)
+        return classes

@@ -1,0 +1,142 @@
+"""One arrangement under one schedule. Its bound rises as its stages' relaxed costs give way to exact ones."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from planner.search.bounds import PricedBlocks, Spans, StageBounds, recompute_modes
+from planner.search.columns import Floats, Ints
+from planner.search.cuts import Cuts, best_cuts, dealt, runs
+from planner.search.finalists import Findings, objective_of, simulated
+from planner.search.policy import Policy
+from planner.search.screen import MODES
+from planner.search.space import Arrangement, Pipeline
+from planner.search.stages import Outline, StageSolver
+from strategy.recompute import Recompute
+from strategy.schedule import Schedule
+
+MOST_IMBALANCE = 2  # no stage takes longer than this many times an even share, plus one block
+
+
+class Candidate:
+    def __init__(
+        self, priced: PricedBlocks, seconds: Floats, arrangement: Arrangement, pipeline: Pipeline, findings: Findings
+    ) -> None:
+        self._arrangement, self._pipeline, self._findings = arrangement, pipeline, findings
+        self._screen, self._problem = priced.screen, priced.screen.problem
+        self._bounds = StageBounds(priced, arrangement, pipeline)
+        self._spans, self._numbers = self._possible_spans(seconds)
+        self._efforts = self._possible_efforts()
+        self._seconds, self._limits, least_bytes = self._bounds.of(self._spans, self._efforts)
+        self._wires = self._wire_costs()
+        self._solved: set[tuple[int, int]] = set()
+        self.cuts = self._best_cuts()
+        if self.cuts is None and not findings.fitting:
+            usable = self._bounds.usable_bytes[self._spans.stages]
+            shares = self._by_position((least_bytes.min(axis=1) / usable) if len(usable) else np.zeros(0))
+            if nearest := best_cuts(shares, Pipeline(Schedule.ONE_F_ONE_B), 10**9):
+                findings.note_miss(nearest.objective / 10**9 * usable.min(), usable.min())
+
+    def _possible_spans(self, seconds: Floats) -> tuple[Spans, Ints]:
+        """The distinct runs of blocks that stages may take, and their numbers as [stage, start, length - 1], or -1."""
+        blocks, stages, rounds = self._problem.blocks, len(self._arrangement.stages), self._pipeline.virtual_stages
+        if stages == 1:
+            numbers = np.full((1, len(blocks), len(blocks)), -1)
+            numbers[0, 0, -1] = 0
+            return Spans(np.array([0]), np.array([0]), np.array([len(blocks)])), numbers
+        each = np.minimum(seconds[:, self._screen.columns_of(self._arrangement)].T[:, blocks.kinds], 1e30)
+        best = each.min(axis=0)
+        is_pinned = bool(self._problem.pinned_stages)
+        cap = np.inf if is_pinned else MOST_IMBALANCE * each.sum(axis=1).max() / stages + each.max() * rounds
+        cap = min(cap, self._findings.objective / self._arrangement.micro_batches)
+        longest = max(
+            1, min(int(np.searchsorted(np.cumsum(np.sort(best)), cap, side="right")), len(blocks) - stages + 1)
+        )
+
+        stage, start, length = np.ogrid[:stages, : len(blocks), 1 : longest + 1]
+        stop = np.minimum(start + length, len(blocks))
+        sums = np.concatenate([[0], np.cumsum(best)])
+        later = stages - 1 - stage
+        allowed = (start + length <= len(blocks)) & (length >= rounds) & (sums[stop] - sums[start] <= cap)
+        allowed = allowed & ((stage == 0) == (start == 0)) & ((later == 0) == (stop == len(blocks)))
+        if np.isfinite(cap):
+            allowed &= (sums[start] <= stage * cap) & (sums[-1] - sums[stop] <= later * cap)
+        for block, pinned in self._problem.pinned_stages:
+            allowed &= ((start <= block) & (block < stop)) == (stage == pinned)
+        stage, start, extra = np.nonzero(allowed)
+        keys = blocks.run_classes[start, extra] * stages + stage
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        numbers = np.full(allowed.shape, -1)
+        numbers[allowed] = inverse
+        return Spans(stage[first], start[first], extra[first] + 1), numbers
+
+    def _possible_efforts(self) -> Ints:
+        fixed, lengths = self._problem.constraints.recompute, self._spans.lengths[:, None]
+        if not self._problem.is_training or (fixed is None and self._pipeline.schedule is Schedule.ZERO_BUBBLE):
+            fixed = Recompute.NONE
+        if fixed is not None:
+            return lengths * MODES.index(fixed)
+        return np.minimum(np.arange(2 * lengths.max(initial=0) + 1), 2 * lengths)
+
+    def _wire_costs(self) -> Floats:
+        """[stage, start, length - 1]"""
+        stages, starts, lengths = self._numbers.shape
+        if stages == 1:
+            return np.zeros(self._numbers.shape)
+        wires = self._screen.wire_seconds(self._arrangement)
+        stops = np.minimum(np.arange(starts)[:, None] + np.arange(1, lengths + 1), starts)
+        extra = (self._pipeline.virtual_stages - 1) * wires[:, 1:-1].min(axis=1)
+        return np.asarray(
+            np.roll(wires, 1, axis=0)[:, :-1, None] + wires[:, stops] + (extra + np.roll(extra, 1))[:, None, None]
+        )
+
+    def _by_position(self, values: Floats) -> Floats:
+        return np.append(values, np.inf)[self._numbers]
+
+    def _best_cuts(self) -> Cuts | None:
+        costs = self._by_position(self._seconds.min(axis=1)) + self._wires
+        return best_cuts(costs, self._pipeline, self._arrangement.micro_batches)
+
+    def refine(self, solver: StageSolver, policy: Policy, worth_simulating: float) -> bool:
+        """Solves the stages of the best cuts exactly. Returns whether that taught it anything."""
+        assert self.cuts is not None
+        stages = runs(self.cuts.lengths)
+        places = [(stage, own.start, len(own) - 1) for stage, own in enumerate(stages)]
+        spans = [int(self._numbers[place]) for place in places]
+        cells = [(span, int(self._seconds[span].argmin())) for span in spans]
+        if self._solved.issuperset(cells):
+            return False
+        self._solved.update(cells)
+        outline = self._outline(cells, policy)
+        solved = [solver.solve(outline, stage, float(self._limits[cell])) for stage, cell in enumerate(cells)]
+        for place, cell, one in zip(places, cells, solved, strict=True):
+            self._raise(cell, one.solution.lower_bound - self._wires[place] if one else np.inf)
+        complete = [stage for stage in solved if stage]
+        if len(complete) == len(solved) and objective_of(outline, complete) < worth_simulating:
+            finalist = simulated(solver, outline, complete)
+            self._findings.add(finalist)
+            for stage in np.flatnonzero(finalist.excess > 0).tolist():
+                # The simulator has the last word on memory: the stage gives up what the search had overlooked.
+                fitting = complete[stage].solution.usage - 1.1 * finalist.excess[stage]
+                self._tighten(stage, self._limits[cells[stage]] - fitting)
+                self._solved.difference_update(cells)
+        self.cuts = self._best_cuts()
+        return True
+
+    def _raise(self, cell: tuple[int, int], seconds: float) -> None:
+        same = self._efforts[cell[0]] == self._efforts[cell]
+        self._seconds[cell[0], same] = max(self._seconds[cell], seconds)
+
+    def _tighten(self, stage: int, less: float) -> None:
+        self._bounds.usable_bytes[stage] -= less
+        seconds, self._limits, _ = self._bounds.of(self._spans, self._efforts)
+        self._seconds = np.maximum(self._seconds, seconds)
+
+    def _outline(self, cells: list[tuple[int, int]], policy: Policy) -> Outline:
+        lengths = [int(self._spans.lengths[span]) for span, _ in cells]
+        chunks = runs(dealt(lengths, self._pipeline.virtual_stages))
+        modes = [
+            iter(recompute_modes(length, int(self._efforts[cell]))) for length, cell in zip(lengths, cells, strict=True)
+        ]
+        by_block = [next(modes[chunk % len(cells)]) for chunk, blocks in enumerate(chunks) for _ in blocks]
+        return Outline(self._arrangement, self._pipeline, chunks, by_block, policy)

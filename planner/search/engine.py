@@ -1,0 +1,169 @@
+"""Best-first search. Every candidate waits under a lower bound, and the one with the least is made more exact."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from heapq import heapify, heappop, heappush, nsmallest
+from time import monotonic
+
+import numpy as np
+
+from mesh import InputError
+from planner.cost.kernels import best_flops, graph_flops, main_dtype
+from planner.search.bounds import PricedBlocks
+from planner.search.candidate import Candidate
+from planner.search.columns import Floats
+from planner.search.constraints import Constraints
+from planner.search.finalists import Finalist, Findings
+from planner.search.policy import Policy
+from planner.search.problem import CONTEXT_AXIS, Problem
+from planner.search.recipes import RecipeSearch, realised, recipe_outline, uniform_policies
+from planner.search.screen import Screen
+from planner.search.space import Arrangement, Pipeline, Ranks, Space
+from planner.search.stages import StageSolver
+from planner.search.verdicts import does_not_fit, notes_on, require_room
+from strategy.plan import Plan, SearchReport
+from strategy.recompute import Recompute
+
+TARGET_GAP = 0.005
+_BATCH = 32  # arrangements priced together
+_REFINEMENTS = 24  # once a plan fits; each solves every stage of one candidate
+
+
+@dataclass
+class _Waiting:
+    bound: float
+    arrangement: Arrangement
+    pipeline: Pipeline
+    candidate: Candidate | None = None
+
+    def __post_init__(self) -> None:
+        # A free axis can do what a data axis does. Where they tie, the plainer mesh goes first.
+        self._handicap = 1 + 1e-5 * sum(self.arrangement.columns[0].site.shape[CONTEXT_AXIS:])
+
+    def __lt__(self, other: _Waiting) -> bool:
+        return self.bound * self._handicap < other.bound * other._handicap
+
+
+def _least_seconds(problem: Problem, ranks: Ranks) -> float:
+    """The model's arithmetic at the devices' best rate."""
+    cluster, dtype = problem.cluster, main_dtype(problem.graph)
+    counts = np.bincount(cluster.group_ids[np.asarray(ranks)], minlength=len(cluster.groups))
+    return graph_flops(problem.graph) / float(counts @ [best_flops(group.gpu, dtype) for group in cluster.groups])
+
+
+def _explore(
+    problem: Problem, space: Space, device_sets: Sequence[Ranks], findings: Findings, recipes: bool, free: bool
+) -> bool:
+    """Returns whether the flags allow any arrangement of these devices."""
+    arrangements = [one for ranks in device_sets for one in space.arrangements(ranks) if space.pipelines(one)]
+    if not arrangements:
+        return False
+    screen, policy = Screen(problem, arrangements), Policy.of(problem.constraints)
+    seconds, solver = screen.least_seconds(policy), StageSolver(screen, space)
+    waiting: list[_Waiting] = []
+    bounded = []
+    for arrangement in arrangements:
+        pipelines = space.pipelines(arrangement)
+        bounds = screen.least_objectives(arrangement, seconds, pipelines)
+        if np.isfinite(bounds[0]):
+            bounded.append((min(bounds), arrangement))
+            waiting += [_Waiting(bound, arrangement, one) for bound, one in zip(bounds, pipelines, strict=True)]
+    if recipes:
+        RecipeSearch(screen, space, solver).run(sorted(bounded, key=lambda pair: pair[0]), findings)
+    if free:
+        _best_first(waiting, PricedBlocks(screen, seconds, policy), seconds, solver, policy, findings)
+    return bool(waiting)
+
+
+def _best_first(
+    waiting: list[_Waiting],
+    priced: PricedBlocks,
+    seconds: Floats,
+    solver: StageSolver,
+    policy: Policy,
+    findings: Findings,
+) -> None:
+    heapify(waiting)
+    refinements = 0
+    is_uniform = priced.screen.problem.blocks.is_uniform
+    while waiting and waiting[0].bound * (1 + TARGET_GAP) < findings.objective and not findings.is_out_of_time:
+        if refinements >= _REFINEMENTS * (1 if findings.fitting else 4):
+            break
+        if waiting[0].candidate is None and not priced.has(waiting[0].arrangement):
+            soon = [one.arrangement for one in nsmallest(4 * _BATCH, waiting) if one.bound < findings.objective]
+            priced.add([one for one in soon if not priced.has(one)][: 2 * _BATCH])
+        entry = heappop(waiting)
+        if entry.candidate is None:
+            entry.candidate = Candidate(priced, seconds, entry.arrangement, entry.pipeline, findings)
+        elif entry.candidate.refine(solver, policy, findings.objective):
+            refinements += 1
+        else:
+            findings.bound = min(findings.bound, entry.bound)
+            continue
+        if entry.pipeline.virtual_stages > 1 and not is_uniform:  # its stages are bounded as if they were contiguous
+            findings.bound = min(findings.bound, entry.bound)
+        if entry.candidate.cuts is not None:
+            entry.bound = max(entry.bound, entry.candidate.cuts.bound)
+            heappush(waiting, entry)
+    findings.bound = min([findings.bound, *(entry.bound for entry in waiting)])
+
+
+def _search(problem: Problem, deadline: float, recipes: bool, free: bool) -> Findings:
+    space, findings = Space(problem), Findings(deadline)
+    whole, smaller = space.device_sets()
+    is_allowed = _explore(problem, space, whole, findings, recipes, free)
+    if is_allowed and not findings.fitting:  # fewer devices have less memory still, unless the rest are smaller ones
+        smaller = smaller if len(whole) > 1 else []
+    bounds = [_least_seconds(problem, ranks) for ranks in smaller]
+    hopeful = [ranks for ranks, bound in zip(smaller, bounds, strict=True) if bound < findings.objective]
+    if findings.is_out_of_time:
+        findings.bound = min([findings.bound, *bounds])
+    elif not _explore(problem, space, hopeful, findings, recipes, free) and not is_allowed and free:
+        raise _nothing_allowed(problem)
+    return findings
+
+
+def _nothing_allowed(problem: Problem) -> InputError:
+    given, graph = problem.constraints, problem.graph
+    if given.pins:
+        cause = "The pins contradict each other, the ops' rules or the number of devices. Loosen or drop one."
+    elif given.is_interleaved:
+        cause = (
+            "Interleaving needs a number of micro-batches that is a multiple of the stages. Change micro_batch or pp."
+        )
+    else:
+        cause = f"Choose axes that divide each stage's devices, or give dp: the batch is only {graph.batch_size}."
+    return InputError(f"No plan of {graph.name} on {problem.cluster} meets the constraints. {cause}")
+
+
+def search(problem: Problem, seconds: float | None, device: str, started: float) -> Plan:
+    given = problem.constraints
+    require_room(problem)
+    deadline = np.inf if seconds is None else started + seconds
+    is_recipe_allowed = not (given.meshes or given.pins)
+    findings = _search(problem, deadline, recipes=is_recipe_allowed, free=True)
+    if not findings.fitting:
+        raise does_not_fit(problem, *findings.least_bytes)
+    recipe = findings.best_recipe
+    if not is_recipe_allowed and not findings.is_out_of_time:
+        plain = Problem(problem.graph, problem.cluster, Constraints(optimizer=given.optimizer), problem.min_plus)
+        recipe = _search(plain, deadline, recipes=True, free=False).best_recipe
+    best = min(findings.fitting, key=lambda one: (one.seconds, one.plan.devices.device_count))
+    gap = max(0.0, findings.objective / findings.bound - 1) if findings.bound else 0.0
+    report = SearchReport(gap, monotonic() - started, device, recipe and recipe.recipe, recipe and recipe.seconds)
+    return replace(best.plan, search=report, notes=notes_on(problem, best.plan))
+
+
+def estimate(problem: Problem) -> Finalist:
+    """The plan of the one recipe that the constraints spell out in full."""
+    space = Space(problem)
+    arrangements = [one for one in space.arrangements(space.device_sets()[0][0]) if space.pipelines(one)]
+    if not arrangements:
+        raise _nothing_allowed(problem)
+    (policy,), mode = uniform_policies(problem), problem.constraints.recompute or Recompute.NONE
+    arrangement = min(arrangements, key=lambda one: len(set(map(len, one.stages))))
+    outline = recipe_outline(problem, arrangement, space.pipelines(arrangement)[0], policy, mode)
+    finalist = realised(problem, StageSolver(Screen(problem, [arrangement]), space), outline)
+    return finalist._replace(plan=replace(finalist.plan, notes=notes_on(problem, finalist.plan)))

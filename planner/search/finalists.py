@@ -1,0 +1,71 @@
+"""The plans that have been solved and simulated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.cost.simulator import simulate
+from planner.search.columns import Floats
+from planner.search.stages import Outline, SolvedStage, StageSolver
+from strategy.plan import Plan, Recipe
+
+
+class Finalist(NamedTuple):
+    plan: Plan
+    objective: float
+    seconds: float  # as simulated
+    excess: Floats  # for each stage, the simulated bytes above its limit
+    recipe: Recipe | None = None
+
+    @property
+    def fits(self) -> bool:
+        return bool((self.excess <= 0).all())
+
+
+def objective_of(outline: Outline, solved: Sequence[SolvedStage]) -> float:
+    seconds = [stage.solution.cost for stage in solved]
+    return outline.pipeline.objective(outline.arrangement.micro_batches, max(seconds), sum(seconds))
+
+
+def simulated(
+    solver: StageSolver, outline: Outline, solved: Sequence[SolvedStage], recipe: Recipe | None = None
+) -> Finalist:
+    plan = solver.plan(outline, solved)
+    prediction = simulate(plan)
+    excess = np.sum(prediction.memory, axis=1) - [column.site.usable_bytes for column in outline.arrangement.columns]
+    return Finalist(
+        replace(plan, prediction=prediction), objective_of(outline, solved), prediction.step_seconds, excess, recipe
+    )
+
+
+@dataclass
+class Findings:
+    deadline: float = np.inf
+    fitting: list[Finalist] = field(default_factory=list)
+    bound: float = np.inf  # the least bound of everything that has been set aside
+    least_bytes: tuple[float, float] = (np.inf, 1.0)  # the nearest miss: bytes needed, and bytes at hand
+
+    @property
+    def objective(self) -> float:
+        return min((one.objective for one in self.fitting), default=np.inf)
+
+    @property
+    def best_recipe(self) -> Finalist | None:
+        return min((one for one in self.fitting if one.recipe), key=lambda one: one.seconds, default=None)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """The search goes on past its deadline until it has something to return."""
+        return bool(self.fitting) and monotonic() > self.deadline
+
+    def add(self, finalist: Finalist) -> None:
+        if finalist.fits:
+            self.fitting.append(finalist)
+
+    def note_miss(self, needed: float, usable: float) -> None:
+        self.least_bytes = min(self.least_bytes, (needed, usable), key=lambda pair: pair[0] / pair[1])

@@ -1,0 +1,102 @@
+"""One planning job, and what every part of the search needs to know about it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from fnmatch import fnmatchcase
+
+from mesh import Cluster, InputError
+from mesh.errors import suggest
+from planner.search.blocks import Blocks
+from planner.search.columns import MinPlus
+from planner.search.constraints import Constraints
+from planner.search.menus import Role, node_menus
+from planner.search.resharding import Payload
+from strategy.graph import Graph
+from strategy.layout import Layout
+from strategy.strategy import Strategy
+
+AXIS_NAMES = ("replica", "data", "context", "tensor")
+DATA_AXIS, CONTEXT_AXIS, TENSOR_AXIS = 1, 2, 3
+
+
+class Problem:
+    def __init__(self, graph: Graph, cluster: Cluster, constraints: Constraints, min_plus: MinPlus) -> None:
+        self.graph, self.cluster, self.constraints, self.min_plus = graph, cluster, constraints, min_plus
+        self.is_training = bool(graph.trainable)
+        self.node_pins: dict[int, Strategy | Layout] = {}
+        self.weight_pins: dict[int, Strategy | Layout] = {}
+        for pattern, pin in constraints.pins.items():
+            self._pin(pattern, pin)
+
+        # The context axis is free where there is no sequence to split, or where a pin may need it for something else.
+        has_context = graph.sequence_length > 1 and (constraints.cp or not constraints.pins)
+        self.roles: tuple[Role, ...] = (Role.DATA, Role.DATA, Role.CONTEXT if has_context else Role.FREE, Role.FREE)
+        if constraints.meshes:
+            self.roles = (Role.FREE,) * constraints.meshes[0].ndim
+        self.menus = node_menus(graph, self.roles)
+        self.has_experts = any(routine.rule.joint for routine in set(graph.analysis.routines))
+
+        marks: dict[int, list[Hashable]] = {node: [pin] for node, pin in self.node_pins.items()}
+        for weight, pin in self.weight_pins.items():
+            for read in graph.readers[weight]:
+                marks.setdefault(read.node, []).append((read.operand, pin))
+        looks = {node: (self.menus[node], *marks.get(node, ())) for node in self.menus}
+        self.blocks = Blocks(graph, constraints.least_chunks, looks)
+        self.pinned_stages = {
+            (self.blocks.of_node[node], pin.stage)
+            for node, pin in [
+                *self.node_pins.items(),
+                *((graph.readers[w][0].node, pin) for w, pin in self.weight_pins.items() if graph.readers[w]),
+            ]
+            if isinstance(pin, Strategy)
+        }
+        self._check()
+
+    def payload(self, tensor: int) -> Payload:
+        held = self.graph.tensors[tensor]
+        return Payload(held.factors, self.graph.analysis.batch.positions.get(tensor), held.dtype.itemsize)
+
+    def _pin(self, pattern: str, pin: Strategy | Layout) -> None:
+        """An op's name wins over a weight's, since ops are named after their weights."""
+        graph = self.graph
+        ops = {graph.nodes[node].name: node for node in graph.analysis.planned}
+        for names, pins in ((ops, self.node_pins), (graph.parameters, self.weight_pins)):
+            if found := [name for name in names if name == pattern or fnmatchcase(name, pattern)]:
+                for name in found:
+                    self._check_pin(name, names[name], pin, is_op=names is ops)
+                    pins[names[name]] = pin
+                return
+        raise InputError(f"No op or weight is named {pattern!r}. {suggest(pattern, [*ops, *graph.parameters])}")
+
+    def _check_pin(self, name: str, index: int, pin: Strategy | Layout, is_op: bool) -> None:
+        graph = self.graph
+        if isinstance(pin, Layout):
+            factors = graph.tensors[graph.nodes[index].output if is_op else index].factors
+            if len(pin.splits) != len(factors):
+                raise InputError(f"{name} has the factors {list(factors)}. Give its Layout one entry for each.")
+            return
+        shapes = [graph.shape_of(one) for one in graph.nodes[index].inputs] if is_op else [graph.tensors[index].shape]
+        if list(map(len, pin.inputs)) != list(map(len, shapes)):
+            raise InputError(
+                f"{name} takes the shapes {[list(shape) for shape in shapes]}. "
+                "Give its Strategy a number of slices for each dimension of each."
+            )
+
+    def _check(self) -> None:
+        graph, given, blocks = self.graph, self.constraints, self.blocks
+        if len(blocks) < given.least_chunks:
+            raise InputError(
+                f"{graph.name} has {len(blocks)} ops, too few for {given.least_chunks} chunks. Use fewer stages."
+            )
+        if (given.cp or 1) > 1 and graph.sequence_length == 1:
+            raise InputError(f"cp={given.cp} splits the sequence, and {graph.name} has none. Leave it out.")
+        if (given.ep or 1) > 1 and not self.has_experts:
+            raise InputError(f"ep={given.ep} splits routed experts, and {graph.name} has none. Leave it out.")
+        if given.is_interleaved and self.pinned_stages:
+            raise InputError("A pinned Strategy names one stage, so it cannot be combined with interleaving.")
+        for _, stage in self.pinned_stages:
+            if stage >= given.least_stages:
+                raise InputError(
+                    f"A Strategy is pinned to stage {stage}, but the stages are 0 to {given.least_stages - 1}."
+                )

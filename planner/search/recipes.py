@@ -1,0 +1,162 @@
+"""Uniform recipes: the same search, with every layer held to one DP x TP x PP x CP x EP split and one ZeRO level."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush
+from itertools import count, product
+
+import numpy as np
+
+from planner.search.bounds import reserve_bytes
+from planner.search.columns import Floats
+from planner.search.cuts import even_lengths, runs
+from planner.search.finalists import Finalist, Findings, simulated
+from planner.search.menus import Role
+from planner.search.policy import Policy
+from planner.search.problem import CONTEXT_AXIS, DATA_AXIS, Problem
+from planner.search.screen import MODES, Screen
+from planner.search.space import Arrangement, Pipeline, Space
+from planner.search.stages import Outline, StageSolver
+from strategy.plan import Recipe
+from strategy.recompute import Recompute
+from strategy.schedule import Schedule
+
+Settings = tuple[Arrangement, Pipeline, Policy, Recompute]
+
+_BATCH = 24  # arrangements priced together
+_NEAR = 0.02  # recipes this close to the best objective are simulated too
+_SIMULATED = 2  # at most so many that fit
+_ATTEMPTS = 12
+_DOUBT = 1.03  # of the search's memory model: a recipe that misses by less is left to the simulator
+_TINY_PRICE = 1e-7  # too small to change a choice, so that its effect on the cost gives the bytes
+
+
+def recipe_outline(
+    problem: Problem, arrangement: Arrangement, pipeline: Pipeline, policy: Policy, mode: Recompute
+) -> Outline:
+    chunks = runs(even_lengths(len(problem.blocks), len(arrangement.stages) * pipeline.virtual_stages))
+    return Outline(arrangement, pipeline, chunks, [mode] * len(problem.blocks), policy)
+
+
+def realised(problem: Problem, solver: StageSolver, outline: Outline) -> Finalist:
+    """A recipe's plan is its fastest, whether or not that fits."""
+    arrangement, policy = outline.arrangement, outline.policy
+    solved = [solver.solve(outline, stage, None) for stage in range(len(arrangement.stages))]
+    replicas, data, context, tensor = arrangement.columns[0].site.shape
+    recipe = Recipe(
+        dp=replicas * data,
+        tp=tensor,
+        pp=len(arrangement.stages),
+        cp=context,
+        ep=data if policy.expert_parallel else 1,
+        zero=policy.zero or 0,
+        micro_batch=-(-problem.graph.batch_size // (replicas * data * arrangement.micro_batches)),
+        virtual_stages=outline.pipeline.virtual_stages,
+        sequence_parallel=bool(policy.sequence_parallel),
+        recompute=outline.modes[0],
+        schedule=outline.pipeline.schedule,
+    )
+    return simulated(solver, outline, [stage for stage in solved if stage], recipe)
+
+
+def uniform_policies(problem: Problem) -> list[Policy]:
+    given = problem.constraints
+    levels = [given.zero] if given.zero is not None else range(4) if problem.is_training else [0, 3]
+    sequence = [given.sequence_parallel] if given.sequence_parallel is not None else [False, True]
+    experts = [given.ep > 1] if given.ep else [False, True][: 1 + problem.has_experts]
+    return [Policy(True, split, level, False, routed) for split, level, routed in product(sequence, levels, experts)]
+
+
+class RecipeSearch:
+    def __init__(self, screen: Screen, space: Space, solver: StageSolver) -> None:
+        self._screen, self._space, self._solver, self._problem = screen, space, solver, screen.problem
+        self._policies = uniform_policies(screen.problem)
+        self._modes = MODES if screen.problem.is_training else MODES[:1]
+        self._scratch = screen.scratch()
+
+    def _is_uniform(self, arrangement: Arrangement) -> bool:
+        shapes = {column.site.shape for column in arrangement.columns}
+        has_context = self._problem.roles[CONTEXT_AXIS] is Role.CONTEXT
+        return len({(shape[0] * shape[1], *shape[2:]) for shape in shapes}) == 1 and (
+            has_context or shapes.pop()[CONTEXT_AXIS] == 1
+        )
+
+    def run(self, bounded: Sequence[tuple[float, Arrangement]], findings: Findings) -> None:
+        """`bounded` has a lower bound for each arrangement, in rising order."""
+        waiting = [pair for pair in reversed(bounded) if self._is_uniform(pair[1])]
+        ranked: list[tuple[float, int, Settings]] = []
+        order, attempts, found = count(), 0, 0
+        best = min((one.objective for one in findings.fitting if one.recipe), default=np.inf)
+        while attempts < _ATTEMPTS and found < _SIMULATED and not findings.is_out_of_time:
+            target = min(ranked[0][0] if ranked else np.inf, best * (1 + _NEAR))
+            if waiting and waiting[-1][0] < target:
+                batch = [waiting.pop()[1] for _ in range(_BATCH) if waiting and waiting[-1][0] < target]
+                for objective, recipe in self._ranked(batch):
+                    heappush(ranked, (objective, next(order), recipe))
+            elif ranked and ranked[0][0] <= target:
+                objective, _, recipe = heappop(ranked)
+                finalist = realised(self._problem, self._solver, recipe_outline(self._problem, *recipe))
+                findings.add(finalist)
+                attempts, found = attempts + 1, found + finalist.fits
+                best = min(best, objective) if finalist.fits else best
+            else:
+                return
+
+    def _ranked(self, arrangements: Sequence[Arrangement]) -> Iterator[tuple[float, Settings]]:
+        screen = self._screen
+        columns = np.unique(np.concatenate([screen.columns_of(one) for one in arrangements]))
+        price = _TINY_PRICE / screen.columns.usable_bytes[columns, None]
+        policies = [policy for policy in self._policies for _ in range(3)]
+        prices = price * np.tile([0, 1, 1], len(self._policies))
+        in_flight = np.broadcast_to(np.tile([0.0, 0.0, 1.0], len(self._policies)), prices.shape)
+        costs = screen.least_costs(columns, prices, in_flight, policies, self._modes)
+        seconds, fixed, held = costs[..., ::3], *(np.diff(costs)[..., at::3] / price for at in (0, 1))
+        for arrangement in arrangements:
+            own = np.searchsorted(columns, screen.columns_of(arrangement))
+            each = [array[:, :, own].transpose(2, 3, 0, 1) for array in (seconds, fixed, held)]
+            for pipeline in self._space.pipelines(arrangement):
+                objectives = self._objectives(arrangement, pipeline, *each)
+                for index, mode in zip(*np.nonzero(np.isfinite(objectives)), strict=True):
+                    settings = (arrangement, pipeline, self._policies[index], self._modes[mode])
+                    if self._is_distinct(*settings):
+                        yield float(objectives[index, mode]), settings
+
+    def _is_distinct(self, arrangement: Arrangement, pipeline: Pipeline, policy: Policy, mode: Recompute) -> bool:
+        """Leaves out what the flags forbid, and settings that change nothing on this mesh."""
+        given, shape = self._problem.constraints, arrangement.columns[0].site.shape
+        if mode is not (given.recompute or mode) and self._problem.is_training:
+            return False
+        if pipeline.schedule is Schedule.ZERO_BUBBLE and mode is not (given.recompute or Recompute.NONE):
+            return False
+        is_idle = {
+            "sequence_parallel": policy.sequence_parallel
+            and (shape[-1] == 1 or self._problem.graph.sequence_length == 1),
+            "zero": policy.zero and shape[0] * shape[1] * shape[2] == 1,
+            "ep": policy.expert_parallel and shape[DATA_AXIS] == 1,
+        }
+        return not any(idle and getattr(given, flag) is None for flag, idle in is_idle.items())
+
+    def _objectives(
+        self, arrangement: Arrangement, pipeline: Pipeline, seconds: Floats, fixed: Floats, held: Floats
+    ) -> Floats:
+        """[policy, mode] from arrays of [stage, policy, kind, mode]. It is infinite where the recipe does not fit."""
+        screen, blocks, stages = self._screen, self._problem.blocks, len(arrangement.stages)
+        cuts = np.cumsum([0, *even_lengths(len(blocks), stages * pipeline.virtual_stages)])
+        counts = blocks.kind_counts(cuts[:-1], cuts[1:]).reshape(-1, stages, len(blocks.examples)).sum(axis=0)
+        in_flight = counts * np.reshape(pipeline.in_flight(arrangement), (-1, 1))
+        if pipeline.virtual_stages > 1:
+            in_flight[-1, blocks.kinds[-1]] = 1
+        columns = screen.columns_of(arrangement)
+        reserve = (reserve_bytes(self._scratch[:, columns].T[:, None], held) * (counts > 0)[:, None, :, None]).max(
+            axis=2
+        )
+        size = np.einsum("sk,spkm->spm", counts, fixed) + np.einsum("sk,spkm->spm", in_flight, held) + reserve
+        fits = (size <= _DOUBT * screen.columns.usable_bytes[columns, None, None]).all(axis=0)
+        busy = np.einsum("sk,spkm->spm", counts, seconds)
+        if stages > 1:
+            wires = screen.wire_seconds(arrangement)[np.arange(len(cuts) - 1) % stages, cuts[1:]]
+            sent = wires.reshape(-1, stages).sum(axis=0)
+            busy += (sent + np.roll(sent, 1))[:, None, None]
+        slack = arrangement.micro_batches - pipeline.bubble
+        return np.where(fits, slack * busy.max(axis=0) + pipeline.bubble * busy.sum(axis=0), np.inf)

@@ -1,0 +1,78 @@
+"""What the search tells the user in words: why a model does not fit, and what is unusual about a plan."""
+
+from __future__ import annotations
+
+from math import ceil, isfinite
+
+from mesh import DoesNotFitError
+from planner.search.problem import Problem
+from strategy.graph import widened
+from strategy.plan import Plan
+from strategy.recompute import Recompute
+from strategy.storage import OPTIMIZER_MOMENTS
+
+
+def _amount(size: float) -> str:
+    scale, unit = next((pair for pair in ((2**30, "GiB"), (2**20, "MiB")) if size >= pair[0]), (2**10, "KiB"))
+    return f"{size / scale:,.1f} {unit}"
+
+
+def _remedies(problem: Problem, shortfall: float) -> str:
+    given, graph = problem.constraints, problem.graph
+    remedies = [f"use more devices (at least {ceil(problem.cluster.device_count * shortfall):,}) or larger ones"]
+    fixed = [name for name in ("dp", "tp", "pp", "cp", "micro_batch", "meshes", "pins") if getattr(given, name)]
+    fixed += ["zero"] * (given.zero in (0, 1, 2)) + ["recompute"] * (
+        given.recompute in (Recompute.NONE, Recompute.SELECTIVE)
+    )
+    if fixed:
+        remedies.insert(0, f"leave {', '.join(fixed)} to the search")
+    if any(graph.tensors[weight].dtype.itemsize > 2 for weight in graph.weights):
+        remedies.append("use bfloat16")
+    if graph.sequence_length > 1:
+        remedies.append("shorten the sequence")
+    if graph.analysis.batching.obstacle and graph.batch_size > 1:
+        remedies.append("lower the batch, which cannot be cut into micro-batches")
+    if problem.is_training:
+        remedies.append("train fewer weights (LoRA), or run forward only")
+    return f"To make it fit, {'; or '.join(remedies)}."
+
+
+def require_room(problem: Problem) -> None:
+    """Refuses at once a model whose state alone, perfectly sharded, is more than the cluster holds."""
+    graph, cluster = problem.graph, problem.cluster
+    needed = 0
+    for weight in graph.weights:
+        size, dtype = graph.tensors[weight].size, graph.tensors[weight].dtype
+        copies = 1 + (widened(dtype) != dtype) + OPTIMIZER_MOMENTS[problem.constraints.optimizer]
+        needed += size * (dtype.itemsize + copies * widened(dtype).itemsize * (weight in graph.analysis.differentiated))
+    usable = sum(group.device_count * cluster.usable_bytes(group.gpu) for group in cluster.groups)
+    if needed > usable:
+        what = "weights, gradients and optimizer state" if problem.is_training else "weights"
+        raise DoesNotFitError(
+            f"{graph.name} does not fit on {cluster}: its {what} alone need {_amount(needed)} ({needed:,} bytes), "
+            f"and the devices have {_amount(usable)} ({usable:,} bytes) after {cluster.headroom:.0%} headroom. "
+            + _remedies(problem, needed / usable)
+        )
+
+
+def does_not_fit(problem: Problem, needed: float, usable: float) -> DoesNotFitError:
+    cluster = problem.cluster
+    if not isfinite(needed):
+        needed = usable = min(cluster.usable_bytes(group.gpu) for group in cluster.groups)
+    needed = max(needed, usable + 1)
+    return DoesNotFitError(
+        f"{problem.graph.name} does not fit on {cluster}: the leanest plan needs at least {_amount(needed)} "
+        f"({needed:,.0f} bytes) on a device that has {_amount(usable)} ({usable:,.0f} bytes) after "
+        f"{cluster.headroom:.0%} headroom. {_remedies(problem, needed / usable)}"
+    )
+
+
+def notes_on(problem: Problem, plan: Plan) -> tuple[str, ...]:
+    graph, given, notes = problem.graph, problem.constraints, []
+    if idle := problem.cluster.device_count - plan.devices.device_count:
+        is_forced = given.meshes or given.stage_map or any((given.dp, given.tp, given.cp, given.pp, given.ep))
+        cause = "under the given constraints" if is_forced else "because using them would be no faster"
+        notes.append(f"{idle:,} of {problem.cluster.device_count:,} devices are left idle, {cause}.")
+    if graph.analysis.batching.obstacle and graph.batch_size > 1:
+        notes.append(f"The batch runs as one micro-batch, because {graph.analysis.batching.obstacle}.")
+    return tuple(notes)

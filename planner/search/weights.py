@@ -1,0 +1,81 @@
+"""What each way of storing a weight costs, given how its readers use it."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.cost.kernels import OVERLAP_SLOWDOWN, best_flops, optimizer_traffic
+from planner.search.columns import Columns, Floats, Ints, masks_where, split_masks
+from planner.search.menus import PARTIAL, Side, states_of
+from strategy.graph import DType, Shape, widened
+from strategy.routes import MoveKind
+from strategy.storage import OPTIMIZER_MOMENTS
+
+# The ZeRO level, and the axes kept replicated. Hybrid sharding keeps the outermost, which crosses the slowest links.
+STORAGES = ((0, ()), (1, ()), (2, ()), (3, ()), (2, (0,)), (3, (0,)))
+_FORWARD_SHARE = 1 / 3  # of the arithmetic of a training step
+
+
+class WeightUse(NamedTuple):
+    factors: Shape
+    dtype: DType
+    optimizer: str | None  # None if it takes no gradient
+    is_training: bool
+    is_read_backward: bool
+    flops_per_element: float  # the arithmetic that can hide its traffic
+    prefetched_share: float  # of a one-stage model's weights, the share that is gathered at any moment
+
+
+def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Floats, Floats]:
+    """Seconds for each micro-batch and bytes, as [choice of the side, storage, column]."""
+    states = states_of(side)
+    shards = columns.shards(weight.factors, None, split_masks(states[..., 0], len(weight.factors)))
+    elements = shards.prod(axis=0)
+    replicas = masks_where(states[..., 0] < 0) * bool(weight.factors)
+    partial = masks_where(states[..., 1] == PARTIAL)
+    narrow, wide = weight.dtype.itemsize, widened(weight.dtype).itemsize
+    rate = columns.priced(lambda gpu: best_flops(gpu, weight.dtype.name))
+    compute = weight.flops_per_element * prod(weight.factors) / (columns.devices * columns.micro_batches * rate)
+    forward = compute * (_FORWARD_SHARE if weight.is_training else 1)
+    window = np.minimum(1, weight.prefetched_share * columns.stages)
+
+    def sharded(masks: Ints) -> Floats:
+        return np.asarray(elements * np.min(np.ceil(shards / columns.ranks[masks]) / shards, axis=0, initial=1))
+
+    def exposed(seconds: Floats, hidden: Floats) -> Floats:
+        return np.asarray(np.maximum(seconds - hidden, 0) + OVERLAP_SLOWDOWN * np.minimum(seconds, hidden))
+
+    def moving(kind: MoveKind, size: Floats, masks: Ints) -> Floats:
+        return columns.collective(kind, size, masks) if masks.any() else np.zeros_like(elements)
+
+    state = sharded(replicas)
+    times, sizes = [], []
+    for level, replicated in STORAGES:
+        inner = replicas & ~sum(1 << axis for axis in replicated)
+        spread = replicas * (level >= 1)
+        gradient_axes, weight_axes = inner * (level >= 2), inner * (level >= 3)
+        stored, gradient = sharded(weight_axes), sharded(gradient_axes)
+        gather = moving(MoveKind.ALL_GATHER, elements * narrow, weight_axes)
+        backward = gather * weight.is_read_backward
+        seconds = exposed(gather, forward)
+        size = (stored + window * elements * (columns.ranks[weight_axes] > 1)) * narrow
+        if weight.optimizer is not None:
+            backward = backward + moving(MoveKind.REDUCE_SCATTER, elements * wide, partial & gradient_axes)
+            reduce = moving(MoveKind.REDUCE_SCATTER, gradient * wide, partial & spread & ~gradient_axes)
+            reduce = reduce + moving(MoveKind.ALL_REDUCE, gradient * wide, partial & ~spread)
+            regather = moving(MoveKind.ALL_GATHER, stored * narrow, spread & ~weight_axes)
+            updated = state if level else elements
+            update = columns.streaming(updated * optimizer_traffic(weight.optimizer, weight.dtype)) - columns.streaming(
+                0
+            )
+            each_step = exposed(reduce, compute - forward) + exposed(regather, forward) + update
+            accumulate = columns.streaming(3 * wide * gradient) * (1 - 1 / columns.micro_batches)
+            seconds = seconds + accumulate + each_step * columns.step_share
+            has_master = (wide != narrow) | (columns.ranks[spread] != columns.ranks[weight_axes])
+            size = size + (gradient + updated * (OPTIMIZER_MOMENTS[weight.optimizer] + has_master)) * wide
+        times.append(seconds + exposed(backward, compute - forward))
+        sizes.append(size)
+    return np.stack(times, axis=1), np.stack(sizes, axis=1)
