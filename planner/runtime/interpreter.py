@@ -4,45 +4,33 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
+from math import isfinite
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from cuda_kernels import Array, Backend
 from cuda_kernels.transport import AllReduce, RankWork
+from planner.runtime.assembly import Assembly
 from planner.runtime.calls import BoundCall
 from planner.runtime.movement import BoundReshard, BoundTransfer, place_of
 from planner.runtime.state import RankState, Update, read_box
 from strategy import program as actions
 from strategy.graph import Graph
-from strategy.layout import Box, Layout
 from strategy.program import Buffer, Instruction, Phase, Place, Program
 
 T = TypeVar("T")
 
-
-class Piece(NamedTuple):
-    """A rank's shard of a result, on its device. The terms of a partial sum have the same box."""
-
-    box: Box
-    array: Array
+_MOVES = (actions.Reshard, actions.Send, actions.Receive)
 
 
-@dataclass
-class StepRequest:
+class StepRequest(NamedTuple):
     inputs: Mapping[int, Any]
     seed: tuple[int, int]  # the run's seed and the step
     update: Update | None  # None leaves the weights as they are
-    keep_gradients: bool = False
-
-
-@dataclass
-class StepResult:
-    outputs: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
-    gradients: dict[int, Piece] = field(default_factory=dict)
-    squared_norm: Array | None = None
+    outputs: Mapping[str, Assembly]  # these are handed over, and the others dropped
+    gradients: Mapping[int, Assembly]
 
 
 @cache
@@ -66,40 +54,45 @@ class Interpreter:
         self._everyone = tuple(rank for one in program.stages for rank in one.mesh.process_ids)
         self._bound: dict[Hashable, Any] = {}
         self._loaded: dict[Hashable, Array] = {}
+        self._squared_norm = 0.0
 
-    def step(self, request: StepRequest) -> RankWork[StepResult]:
-        result = StepResult()
-        self._state.gradients.clear()
-        self._loaded.clear()
+    def step(self, request: StepRequest) -> RankWork[float]:
+        """Gives the squared norm of all ranks' gradients. Unless that is finite, no rank updates its weights."""
         live: dict[int, dict[Buffer, Array]] = defaultdict(dict)
-        for kind, chunk, micro in self._stage.tasks:
-            yield from self._run(self._stage.passes[kind, chunk], self._places[micro], live[micro], request, result)
-        yield from self._run(self._stage.update, self._places[0], {}, request, result)
-        return result
+        try:
+            for kind, chunk, micro in self._stage.tasks:
+                yield from self._run(self._stage.passes[kind, chunk], self._places[micro], live[micro], request)
+            yield from self._run(self._stage.update, self._places[0], live[0], request)
+        finally:  # the traceback of a failed step must not keep its memory
+            for held in live.values():
+                held.clear()
+            self._loaded.clear()
+            self._state.gradients.clear()
+        return self._squared_norm
 
     def _bind(self, key: Hashable, make: Callable[..., T], *arguments: Any) -> T:
-        if key not in self._bound:
-            self._bound[key] = make(*arguments)
-        bound: T = self._bound[key]
+        bound: T | None = self._bound.get(key)
+        if bound is None:
+            bound = self._bound[key] = make(*arguments)
         return bound
 
-    def _run(
-        self, phase: Phase, place: Place, live: dict[Buffer, Array], request: StepRequest, result: StepResult
-    ) -> RankWork[None]:
+    def _run(self, phase: Phase, place: Place, live: dict[Buffer, Array], request: StepRequest) -> RankWork[None]:
         for instruction, frees in zip(phase.instructions, phase.frees, strict=True):
             action, reads, writes, node = instruction
             arrays: Sequence[Array] = [live[buffer] for buffer in reads]
             if isinstance(action, actions.Call):
                 call = self._bind((action, place.micro_batch), BoundCall, action, place, self._backend.kernels)
                 arrays = call(arrays, node)
-            elif isinstance(action, actions.Reshard | actions.Send | actions.Receive):
+            elif isinstance(action, _MOVES):
                 arrays = yield from self._move(instruction, arrays, place)
             elif isinstance(action, actions.Optimize):
-                arrays = yield from self._optimize(action, arrays, request, result)
-                if request.update is None:
+                arrays = [array if array.flags.c_contiguous else array.copy(order="C") for array in arrays]
+                squared_norm = yield from self._measure(action, arrays, request)
+                if request.update is None or not isfinite(self._squared_norm):
                     return
+                arrays = self._state.update(action.tensors, arrays, action.regathered, squared_norm, request.update)
             else:
-                arrays = self._locally(instruction, arrays, place, request, result)
+                arrays = self._locally(instruction, arrays, place, request)
             live.update(zip(writes, arrays, strict=True))
             for buffer in frees:
                 del live[buffer]
@@ -108,8 +101,9 @@ class Interpreter:
         action, reads, writes, _ = instruction
         mesh, micro = self._stage.mesh, place.micro_batch
         if isinstance(action, actions.Reshard):
-            arguments = (action, reads[0].sharding, writes[0].sharding)
-            reshard = self._bind((*arguments, micro), BoundReshard, *arguments, mesh, self._rank, place)
+            source, target = reads[0].sharding, writes[0].sharding
+            key = (action.move, action.how, source, target, source.batch is not None and micro)
+            reshard = self._bind(key, BoundReshard, action, source, target, mesh, self._rank, place)
             return [(yield from reshard(arrays[0], self._backend))]
         assert isinstance(action, actions.Send | actions.Receive)
         (buffer,) = reads or writes
@@ -125,7 +119,7 @@ class Interpreter:
         return [(yield from transfer.receive(buffer.dtype, (action.tag, micro), self._backend))]
 
     def _locally(
-        self, instruction: Instruction, arrays: Sequence[Array], place: Place, request: StepRequest, result: StepResult
+        self, instruction: Instruction, arrays: Sequence[Array], place: Place, request: StepRequest
     ) -> Sequence[Array]:
         action, reads, writes, _ = instruction
         state = self._state
@@ -147,8 +141,8 @@ class Interpreter:
                 state.accumulate(tensor, arrays[0], owned)
             case actions.Store(tensor):
                 state.weights[tensor] = arrays[0]
-            case actions.Output(name) if self._reports(name, reads[0], place):
-                result.outputs[name].append(Piece(reads[0].sharding.box(place), arrays[0]))
+            case actions.Output(name) if name in request.outputs and self._reports(name, reads[0], place):
+                request.outputs[name].add(reads[0].sharding.box(place), arrays[0], self._backend)
         return []
 
     def _reports(self, name: str, buffer: Buffer, place: Place) -> bool:
@@ -164,30 +158,24 @@ class Interpreter:
         kept = {} if buffer.sharding.batch is not None else self._bound if is_constant else self._loaded
         if (tensor, box) not in kept:
             if tensor is None:
-                part = np.array(request.seed)
+                part = np.array(request.seed, buffer.dtype)
             else:
                 source = (self._graph.constants if is_constant else request.inputs)[tensor]
-                part = read_box(source, self._graph.tensors[tensor], box)
-            kept[tensor, box] = self._backend.from_host(part.astype(buffer.dtype, copy=False))
+                part = read_box(source, self._graph.tensors[tensor], box, buffer.dtype)
+            kept[tensor, box] = self._backend.from_host(part)
         return kept[tensor, box]
 
-    def _optimize(
-        self, action: actions.Optimize, gradients: Sequence[Array], request: StepRequest, result: StepResult
-    ) -> RankWork[list[Array]]:
-        state = self._state
-        gradients = [array if array.flags.c_contiguous else array.copy(order="C") for array in gradients]
-        layouts: dict[int, Layout] = {tensor: self._stage.weights[tensor].state for tensor in action.counted}
-        own = {
-            tensor: gradient
-            for tensor, gradient in zip(action.tensors, gradients, strict=True)
-            if tensor in layouts and state.is_first_replica(layouts[tensor])
-        }
-        if request.keep_gradients:
-            result.gradients = {tensor: Piece(state.box(tensor, layouts[tensor]), own[tensor]) for tensor in own}
-        squared_norm = self._backend.kernels["sum_of_squares"](*own.values())
+    def _measure(self, action: actions.Optimize, gradients: Sequence[Array], request: StepRequest) -> RankWork[Array]:
+        """Hands over the gradients that were asked for, and gives their global squared norm on the device."""
+        state, own = self._state, []
+        for tensor, gradient in zip(action.tensors, gradients, strict=True):
+            layout = self._stage.weights[tensor].state
+            if tensor in action.counted and state.is_first_replica(layout):
+                own.append(gradient)
+                if tensor in request.gradients:
+                    request.gradients[tensor].add(state.box(tensor, layout), gradient, self._backend)
+        squared_norm = self._backend.kernels["sum_of_squares"](*own)
         if len(self._everyone) > 1:
             squared_norm = yield AllReduce(self._everyone, squared_norm, "sum")
-        result.squared_norm = squared_norm
-        if request.update is None:
-            return []
-        return state.update(action.tensors, gradients, action.regathered, squared_norm, request.update)
+        self._squared_norm = float(self._backend.to_host(squared_norm)[0])
+        return squared_norm

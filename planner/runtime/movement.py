@@ -37,29 +37,29 @@ class BoundReshard:
         members = [place._replace(coordinate=mesh.coordinate(member)) for member in self._group]
         before, after = source.box(place), target.box(place)
         self._shape = extent(after)
-        self._whole = (overlap(before, before),)
-        self._outgoing = tuple(overlap(before, target.box(member)) for member in members)
-        self._incoming = tuple(overlap(after, source.box(member)) for member in members)
+        is_cut = self._kind in (MoveKind.SLICE, MoveKind.REDUCE_SCATTER, MoveKind.ALL_TO_ALL)
+        is_joined = self._kind in (MoveKind.ALL_GATHER, MoveKind.ALL_TO_ALL)
+        sent = [target.box(member) for member in members] if is_cut else [before]
+        self._outgoing = tuple(overlap(before, box) for box in sent)
+        self._incoming = tuple(overlap(after, source.box(member)) for member in members if is_joined)
+        self._sent, self._received = _counts(self._outgoing), _counts(self._incoming)
 
     def __call__(self, array: Array, backend: Backend) -> RankWork[Array]:
         group, kind = self._group, self._kind
         if kind is MoveKind.MASK:
             return array.copy() if self._is_first else backend.xp.zeros(self._shape, array.dtype)
-        is_cut = kind in (MoveKind.SLICE, MoveKind.REDUCE_SCATTER, MoveKind.ALL_TO_ALL)
-        flat = backend.kernels["pack"](array, boxes=self._outgoing if is_cut else self._whole)
+        flat = backend.kernels["pack"](array, boxes=self._outgoing)
         if kind is MoveKind.SLICE:
             result = flat.copy()  # a view would keep the whole array alive
         elif kind is MoveKind.ALL_REDUCE:
             result = yield AllReduce(group, flat, self._how)
         elif kind is MoveKind.REDUCE_SCATTER:
-            result = yield ReduceScatter(group, flat, _counts(self._outgoing))
+            result = yield ReduceScatter(group, flat, self._sent)
+        elif kind is MoveKind.ALL_GATHER:
+            result = yield AllGather(group, flat, self._received)
         else:
-            counts = _counts(self._incoming)
-            result = (
-                yield AllToAll(group, flat, _counts(self._outgoing), counts)
-                if is_cut
-                else AllGather(group, flat, counts)
-            )
+            result = yield AllToAll(group, flat, self._sent, self._received)
+        if self._incoming:
             return backend.kernels["unpack"](result, boxes=self._incoming, shape=self._shape)
         assert result is not None
         return result.reshape(self._shape)
@@ -84,19 +84,19 @@ class BoundTransfer:
             if rank == (sender if sending else receiver)
         ]
         pieces = [(peer, box) for peer, box in pieces if all(extent(box))]
-        self._peers = [peer for peer, _ in pieces]
         self._boxes = tuple(box for _, box in pieces)
+        self._messages = [(peer, prod(extent(box))) for peer, box in pieces]
 
     def send(self, array: Array, tag: Hashable, backend: Backend) -> RankWork[None]:
         if self._boxes:
             flat, at = backend.kernels["pack"](array, boxes=self._boxes), 0
-            for peer, count in zip(self._peers, _counts(self._boxes), strict=True):
+            for peer, count in self._messages:
                 yield Send(peer, tag, flat[at : at + count])
                 at += count
 
     def receive(self, dtype: DType, tag: Hashable, backend: Backend) -> RankWork[Array]:
         parts = []
-        for peer, count in zip(self._peers, _counts(self._boxes), strict=True):
+        for peer, count in self._messages:
             parts.append((yield Receive(peer, tag, count, dtype)))
         if not parts:
             return backend.xp.empty(self._shape, dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from cuda_kernels import Array, Backend
+from planner.runtime.assembly import Assembly
 from planner.runtime.movement import slices
-from strategy.graph import Graph, Tensor, widened
+from strategy.graph import DType, Graph, Tensor, widened
 from strategy.layout import Box, Layout, extent, overlap
 from strategy.program import Place, Sharding
 from strategy.storage import OPTIMIZER_MOMENTS, StoredLayouts
@@ -30,7 +32,7 @@ class Update:
     max_norm: float | None
 
 
-def read_box(source: Any, tensor: Tensor, box: Box) -> Array:
+def read_box(source: Any, tensor: Tensor, box: Box, dtype: DType) -> Array:
     """A box of a tensor's factors, reading from `source` only the range of each dimension that covers it."""
     cover = [(0, size) for size in tensor.factors]
     ranges = []
@@ -40,11 +42,12 @@ def read_box(source: Any, tensor: Tensor, box: Box) -> Array:
         if axes:
             cover[axes[0]] = start, stop
     if not all(extent(box)):
-        return np.empty(extent(box), source.dtype)
+        return np.empty(extent(box), dtype)
     part = source[tuple(ranges)] if ranges else source
-    if not hasattr(part, "__cuda_array_interface__"):
-        part = np.asarray(part)
-    return part.reshape(extent(tuple(cover)))[slices(overlap(tuple(cover), box))]
+    on_device = hasattr(part, "__cuda_array_interface__")
+    with part.device if on_device else nullcontext():  # which need not be the reading rank's
+        covering = (part if on_device else np.asarray(part)).reshape(extent(tuple(cover)))
+        return covering[slices(overlap(tuple(cover), box))].astype(dtype, copy=False)
 
 
 class RankState:
@@ -62,6 +65,7 @@ class RankState:
         self.masters: dict[int, Array] = {}
         self.moments: dict[int, list[Array]] = {}
         self.gradients: dict[int, Array] = {}
+        self.updates_begun = 0
         for index, layout in layouts.items():
             dtype = graph.tensors[index].dtype
             self.weights[index] = self._load(values[index], index, layout.weight, dtype)
@@ -79,9 +83,15 @@ class RankState:
     def box(self, tensor: int, layout: Layout) -> Box:
         return Sharding(self._graph.tensors[tensor].factors, layout).box(self._place)
 
-    def _load(self, source: Any, index: int, layout: Layout, dtype: np.dtype[Any]) -> Array:
-        part = read_box(source, self._graph.tensors[index], self.box(index, layout))
-        return self._backend.from_host(part.astype(dtype, copy=False))
+    def _load(self, source: Any, index: int, layout: Layout, dtype: DType) -> Array:
+        return self._backend.from_host(read_box(source, self._graph.tensors[index], self.box(index, layout), dtype))
+
+    def hand_over(self, tensor: int, assembly: Assembly) -> None:
+        """Adds this rank's shard of a weight, at its most precise, unless another rank has the same."""
+        layouts = self._layouts[tensor]
+        layout, shards = (layouts.state, self.masters) if tensor in self.masters else (layouts.weight, self.weights)
+        if self.is_first_replica(layout):
+            assembly.add(self.box(tensor, layout), shards[tensor], self._backend)
 
     def accumulate(self, tensor: int, term: Array, owned: bool) -> None:
         if tensor in self.gradients:
@@ -112,6 +122,7 @@ class RankState:
             [self.moments[tensor][k] for tensor in tensors if len(self.moments[tensor]) > k] for k in (0, 1)
         )
         common = {"decays": [how.weight_decay] * len(tensors), "lr": how.lr, "max_norm": how.max_norm}
+        self.updates_begun += 1
         if how.optimizer == "adamw":
             settings = {"beta1": how.betas[0], "beta2": how.betas[1], "eps": how.eps, "step": how.step}
             backend.kernels["adamw"](masters, gradients, first, second, copies, squared_norm, **common, **settings)

@@ -2,28 +2,60 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from math import isfinite, sqrt
 from typing import Any
 
-import numpy as np
-
-from cuda_kernels import Backend, cuda_device_count, open_backend
+from cuda_kernels import Backend
 from cuda_kernels.transport import LocalTransport
-from planner.runtime.interpreter import Interpreter, Piece, StepRequest, StepResult
-from planner.runtime.movement import place_of, slices
+from mesh.checks import real_number, whole_number
+from mesh.errors import InputError
+from planner.runtime.arrays import batch_arrays, parameter_values
+from planner.runtime.assembly import Assembly, HostArray
+from planner.runtime.hosting import deal_ranks, explaining_exhaustion, require_room
+from planner.runtime.indices import IndexCheck
+from planner.runtime.interpreter import Interpreter, StepRequest
+from planner.runtime.movement import place_of
 from planner.runtime.state import RankState, Update
-from strategy.graph import Tensor, is_float, widened
+from strategy.graph import Graph, Shape
 from strategy.lowering import lower
 from strategy.plan import Plan
+from strategy.sizing import resized
 
-HostArray = np.ndarray[Any, Any]
+CACHED_PROGRAMS = 8
+_LARGEST = 1e30  # of a hyperparameter, which kernels take in float32
+
+
+class TrainingError(RuntimeError):
+    """A step could not be made. The message says what state the weights are in."""
+
+
+class _SizedProgram:
+    """The plan's program for inputs of one shape, bound to each rank."""
+
+    def __init__(self, plan: Plan, states: Mapping[int, RankState], backends: Mapping[int, Backend]) -> None:
+        self.graph, program = plan.graph, lower(plan)
+        self.index_check = IndexCheck(plan.graph)
+        self.interpreters = {
+            rank: Interpreter(plan.graph, program, index, rank, backends[rank], states[rank])
+            for index, stage in enumerate(program.stages)
+            for rank in stage.mesh.process_ids
+        }
 
 
 class Trainer:
+    """Holds every rank's shards of a model, and runs the plan on batches of the planned size or smaller.
+
+    `params` and batches are nestings of NumPy or CuPy arrays, named as when the model was traced. They are never
+    changed. `backends` gives each rank its device, in place of `device`.
+    """
+
     def __init__(
         self,
         plan: Plan,
-        params: Mapping[str, Any],
+        params: Any,
         *,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -31,63 +63,153 @@ class Trainer:
         weight_decay: float = 0.01,
         max_norm: float | None = 1.0,
         seed: int = 0,
+        device: str = "auto",
         backends: Mapping[int, Backend] | None = None,
     ) -> None:
-        self.plan, self.seed, self.steps = plan, seed, 0
-        self._settings = (lr, betas, eps, weight_decay, max_norm)
-        graph, program = plan.graph, lower(plan)
-        if backends is None:
-            count = cuda_device_count()
-            backends = {
-                rank: open_backend("cuda", order % count) if count else open_backend("cpu")
-                for order, rank in enumerate(plan.devices.ranks)
-            }
+        if not isinstance(plan, Plan):
+            raise InputError(f"Trainer needs a Plan, not {type(plan).__name__}. Make one with planner.plan.")
+        self.plan, self.lr, self.seed = plan, lr, whole_number(seed, "The seed", 0)
+        self.steps = 0
+        self.gradient_norm: float | None = None  # of the last step, before clipping
+        self._settings = (
+            _checked_betas(betas),
+            real_number(eps, "eps", 1 / _LARGEST, _LARGEST),
+            real_number(weight_decay, "weight_decay", 0, _LARGEST),
+            None if max_norm is None else real_number(max_norm, "max_norm, unless None,", 1 / _LARGEST, float("inf")),
+        )
+        values = parameter_values(plan.graph, params, self.seed)
+        backends = deal_ranks(plan, device) if backends is None else _checked_backends(plan, backends)
+        require_room(plan, backends)
         self.transport = LocalTransport(backends)
-        values = {tensor: params[name] for name, tensor in graph.parameters.items()}
         self.states: dict[int, RankState] = {}
-        self._interpreters: dict[int, Interpreter] = {}
-        for index, stage in enumerate(program.stages):
-            for rank in stage.mesh.process_ids:
-                place = place_of(stage.mesh, rank)
-                state = self.states[rank] = RankState(
-                    graph, stage.weights, place, backends[rank], values, plan.optimizer
-                )
-                self._interpreters[rank] = Interpreter(graph, program, index, rank, backends[rank], state)
+        self._programs: OrderedDict[tuple[Shape, ...], _SizedProgram] = OrderedDict()
+        with explaining_exhaustion():
+            for index, stage in enumerate(plan.stages):
+                layouts = {weight: plan.stored(index, weight) for weight in stage.weights}
+                for rank in stage.mesh.process_ids:
+                    place = place_of(stage.mesh, rank)
+                    self.states[rank] = RankState(plan.graph, layouts, place, backends[rank], values, plan.optimizer)
+        planned = {name: plan.graph.tensors[index].shape for name, index in plan.graph.inputs.items()}
+        self._index_weights = self._program_for(planned).index_check.sources(values)
 
-    def step(self, batch: Mapping[str, Any]) -> float:
-        results = self._run(batch, Update(self.plan.optimizer, self.steps + 1, *self._settings))
+    def __repr__(self) -> str:
+        return f"Trainer({self.plan.graph.name!r}, {len(self.states)} ranks on {self.backend}, {self.steps} steps)"
+
+    @property
+    def backend(self) -> str:
+        """Either "numpy" or "cupy"."""
+        return next(iter(self.transport.backends.values())).name
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next step. Set it to follow a schedule."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._lr = real_number(value, "The learning rate", 0, _LARGEST)
+
+    def step(self, batch: Any) -> float:
+        """One update. Returns the batch's loss before it."""
+        graph = self.plan.graph
+        if not graph.trainable:
+            raise InputError("This plan is forward-only, so it has nothing to train. Call forward(batch).")
+        name = next(iter(graph.outputs))
+        update = Update(self.plan.optimizer, self.steps + 1, self.lr, *self._settings)
+        outputs, _, squared_norm = self._run(batch, [name], (), update)
+        loss, self.gradient_norm = float(outputs[name].item()), sqrt(squared_norm)
+        if not isfinite(squared_norm):
+            raise TrainingError(
+                f"Step {self.steps + 1} gave the gradient norm {self.gradient_norm} and the loss {loss:.6g}, so the "
+                "weights were left as they were. Look for NaN or infinity in the batch, or lower the learning rate."
+            )
         self.steps += 1
-        return float(next(iter(self._outputs(results).values())).item())
+        return loss
 
-    def outputs_and_gradients(self, batch: Mapping[str, Any]) -> tuple[dict[str, HostArray], dict[str, HostArray]]:
+    def forward(self, batch: Any) -> dict[str, HostArray]:
+        """The outputs of a forward-only plan, by name."""
+        if self.plan.graph.trainable:
+            raise InputError(
+                "This plan trains, and forward(batch) needs one for a graph with forward_only=True. "
+                "For this plan's outputs without an update, call outputs_and_gradients(batch)."
+            )
+        return self._run(batch, self.plan.graph.outputs, (), None)[0]
+
+    def outputs_and_gradients(self, batch: Any) -> tuple[dict[str, HostArray], dict[str, HostArray]]:
         """What the next step would compute, before clipping. It changes nothing."""
-        graph, results = self.plan.graph, self._run(batch, None, keep_gradients=True)
-        gradients = {}
-        for name, index in graph.parameters.items():
-            if index in graph.trainable:
-                pieces = [
-                    (rank, result.gradients[index]) for rank, result in results.items() if index in result.gradients
-                ]
-                gradients[name] = self._assemble(graph.tensors[index], pieces).reshape(graph.tensors[index].shape)
-        return self._outputs(results), gradients
+        return self._run(batch, self.plan.graph.outputs, self.plan.graph.trainable, None)[:2]
+
+    def parameters(self) -> dict[str, HostArray]:
+        """A copy of every weight, by dotted name: the master weight where it has one. Tied names share an array."""
+        self._require_intact()
+        plan, weights = self.plan, {}
+        with explaining_exhaustion():
+            for index in plan.graph.weights:
+                weights[index] = Assembly(plan.graph.tensors[index])
+                for rank in next(stage for stage in plan.stages if index in stage.weights).mesh.process_ids:
+                    self.states[rank].hand_over(index, weights[index])
+            return _by_name(plan.graph, weights)
 
     def _run(
-        self, batch: Mapping[str, Any], update: Update | None, keep_gradients: bool = False
-    ) -> dict[int, StepResult]:
-        inputs = {tensor: batch[name] for name, tensor in self.plan.graph.inputs.items()}
-        request = StepRequest(inputs, (self.seed, self.steps), update, keep_gradients)
-        return self.transport.run({rank: one.step(request) for rank, one in self._interpreters.items()})
+        self, batch: Any, outputs: Iterable[str], gradients: Iterable[int], update: Update | None
+    ) -> tuple[dict[str, HostArray], dict[str, HostArray], float]:
+        """The named outputs, the gradients of the given weights, and the squared norm of all gradients."""
+        self._require_intact()
+        arrays = batch_arrays(self.plan.graph, batch)
+        program = self._program_for({name: tuple(array.shape) for name, array in arrays.items()})
+        graph, seed = program.graph, (self.seed, self.steps)
+        inputs = {index: arrays[name] for name, index in graph.inputs.items()}
+        program.index_check(inputs | self._index_weights, seed)
+        with explaining_exhaustion():
+            request = StepRequest(
+                inputs,
+                seed,
+                update,
+                {name: Assembly(graph.tensors[graph.outputs[name].tensor]) for name in outputs},
+                {index: Assembly(graph.tensors[index]) for index in gradients},
+            )
+            norms = self.transport.run({rank: one.step(request) for rank, one in program.interpreters.items()})
+            results = {}
+            for name, assembly in request.outputs.items():
+                operand = graph.outputs[name]
+                results[name] = assembly.whole().transpose(sum(operand.axes, ())).reshape(graph.shape_of(operand))
+            return results, _by_name(graph, request.gradients), next(iter(norms.values()))
 
-    def _outputs(self, results: Mapping[int, StepResult]) -> dict[str, HostArray]:
-        graph, outputs = self.plan.graph, {}
-        for name, operand in graph.outputs.items():
-            pieces = [(rank, piece) for rank, result in results.items() for piece in result.outputs[name]]
-            whole = self._assemble(graph.tensors[operand.tensor], pieces)
-            outputs[name] = whole.transpose(sum(operand.axes, ())).reshape(graph.shape_of(operand))
-        return outputs
+    def _program_for(self, shapes: Mapping[str, Shape]) -> _SizedProgram:
+        key = tuple(shapes[name] for name in self.plan.graph.inputs)
+        if key not in self._programs:
+            plan = replace(self.plan, graph=resized(self.plan.graph, shapes))
+            self._programs[key] = _SizedProgram(plan, self.states, self.transport.backends)
+            if len(self._programs) > CACHED_PROGRAMS:
+                self._programs.popitem(last=False)
+        self._programs.move_to_end(key)
+        return self._programs[key]
 
-    def _assemble(self, tensor: Tensor, pieces: Iterable[tuple[int, Piece]]) -> HostArray:
-        whole = np.zeros(tensor.factors, widened(tensor.dtype) if is_float(tensor.dtype) else tensor.dtype)
-        for rank, (box, array) in pieces:
-            whole[slices(box)] += self.transport.backends[rank].to_host(array).astype(whole.dtype, copy=False)
-        return whole
+    def _require_intact(self) -> None:
+        if any(state.updates_begun != self.steps for state in self.states.values()):
+            raise TrainingError(
+                f"Step {self.steps + 1} was interrupted during its update, so the ranks' weights may disagree. "
+                "Make a new Trainer."
+            )
+
+
+def _by_name(graph: Graph, weights: Mapping[int, Assembly]) -> dict[str, HostArray]:
+    arrays = {index: assembly.whole().reshape(graph.tensors[index].shape) for index, assembly in weights.items()}
+    return {name: arrays[index] for name, index in graph.parameters.items() if index in arrays}
+
+
+def _checked_betas(betas: Any) -> tuple[float, float]:
+    if isinstance(betas, tuple | list) and len(betas) == 2:
+        first, second = (real_number(beta, "Each of betas", 0, 1) for beta in betas)
+        if max(first, second) < 1:
+            return first, second
+    raise InputError(f"betas must be two numbers from 0 to below 1, such as (0.9, 0.999), not {betas!r}.")
+
+
+def _checked_backends(plan: Plan, backends: Mapping[int, Backend]) -> dict[int, Backend]:
+    ranks = plan.devices.ranks
+    if not isinstance(backends, Mapping) or not all(isinstance(backends.get(rank), Backend) for rank in ranks):
+        raise InputError(f"backends must map each of the plan's ranks, {sorted(ranks)}, to a Backend.")
+    if len({backends[rank].name for rank in ranks}) > 1:
+        raise InputError("backends mixes NumPy and CUDA devices. Give every rank the same kind.")
+    return {rank: backends[rank] for rank in ranks}

@@ -1,10 +1,53 @@
-from cuda_kernels import open_backend
-from planner.frontend.trees import flatten
+"""Runs graphs and plans, and looks inside the ranks."""
+
+from collections import defaultdict
+
+import numpy as np
+
+import support.cublas  # noqa: F401 - gives the emulator its matrix products
+from planner.runtime.check import relative_errors
 from planner.runtime.trainer import Trainer
 from strategy.unsharded import unsharded_plan
 
 
 def run_unsharded(graph, params, batch):
     """The graph's outputs and its weights' gradients, by name, on one NumPy rank."""
-    trainer = Trainer(unsharded_plan(graph), flatten(params), backends={0: open_backend("cpu")})
-    return trainer.outputs_and_gradients(flatten(batch))
+    return Trainer(unsharded_plan(graph), params, device="cpu").outputs_and_gradients(batch)
+
+
+def trainer_on(open_backends, plan, params, **settings):
+    """A trainer whose ranks each have a backend of their own from the `open_backends` fixture."""
+    ranks = plan.devices.ranks
+    return Trainer(plan, params, backends=dict(zip(ranks, open_backends(len(ranks)), strict=True)), **settings)
+
+
+def assert_close(found, expected, limit=1e-4):
+    """Compares arrays by name, with the measure of `--check`."""
+    assert {name: error for name, error in relative_errors(found, expected).items() if error > limit} == {}
+
+
+def assert_same_results(open_backends, plan, params, batch, limit=1e-4):
+    """The plan gives the outputs and raw gradients of one NumPy rank. Returns the trainer."""
+    trainer = trainer_on(open_backends, plan, params)
+    expected = run_unsharded(plan.graph, params, batch)
+    for found, wanted in zip(trainer.outputs_and_gradients(batch), expected, strict=True):
+        assert_close(found, wanted, limit)
+    return trainer
+
+
+def assert_copies_are_equal(trainer):
+    """Wherever two ranks hold one element of a weight or a master weight, they agree to the last bit."""
+    plan = trainer.plan
+    wholes = defaultdict(dict)
+    for index, stage in enumerate(plan.stages):
+        for weight in stage.weights:
+            layouts, factors = plan.stored(index, weight), plan.graph.tensors[weight].factors
+            for rank in stage.mesh.process_ids:
+                state = trainer.states[rank]
+                for kind, layout in (("weights", layouts.weight), ("masters", layouts.state)):
+                    if (shard := getattr(state, kind).get(weight)) is not None:
+                        shard = trainer.transport.backends[rank].to_host(shard).astype(np.float64)
+                        whole = wholes[kind].setdefault(weight, np.full(factors, np.nan))
+                        part = whole[(*(slice(*bounds) for bounds in state.box(weight, layout)), ...)]
+                        assert (np.isnan(part) | (part == shard)).all(), (plan.graph.tensors[weight].name, kind, rank)
+                        part[...] = shard

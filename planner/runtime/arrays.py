@@ -1,0 +1,103 @@
+"""Matches a caller's parameters and batches to a graph's tensors, and refuses what does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from mesh.errors import InputError, suggest
+from planner.frontend.dtypes import checked_dtype
+from planner.frontend.huggingface.weights import filled, normal
+from planner.frontend.trees import flatten
+from planner.runtime.assembly import HostArray
+from strategy.graph import DType, Graph, is_float
+
+_ADAPTER_DOWN, _ADAPTER_UP = ".lora_A.weight", ".lora_B.weight"
+
+
+def on_host(array: Any) -> HostArray:
+    return np.asarray(array.get() if hasattr(array, "__cuda_array_interface__") else array)
+
+
+def parameter_values(graph: Graph, params: Any, seed: int) -> dict[int, Any]:
+    """A source for each weight. A tied weight needs one of its names, and LoRA adapters none."""
+    given = flatten(params)
+    _refuse_unknown("parameter", given, graph.parameters)
+    given = _fresh_adapters(graph, given, seed) | given
+    first_names: dict[int, str] = {}
+    for name, array in given.items():
+        index = graph.parameters[name]
+        tensor = graph.tensors[index]
+        _check_array(f"The parameter {name!r}", array, tensor.dtype)
+        if tuple(array.shape) != tensor.shape:
+            raise InputError(
+                f"The parameter {name!r} has the shape {tuple(array.shape)}, but the plan is for {tensor.shape}. "
+                "Plan again for this model."
+            )
+        first = first_names.setdefault(index, name)
+        if given[first] is not array and not np.array_equal(on_host(given[first]), on_host(array), equal_nan=True):
+            raise InputError(f"{first!r} and {name!r} are one tied weight, but their values differ. Give only one.")
+    _refuse_missing("parameter", [name for name, index in graph.parameters.items() if index not in first_names])
+    return {index: given[name] for index, name in first_names.items()}
+
+
+def batch_arrays(graph: Graph, batch: Any) -> dict[str, Any]:
+    """The inputs by name. Their shapes are for `strategy.sizing` to judge."""
+    given = flatten(batch)
+    _refuse_unknown("input", given, graph.inputs)
+    _refuse_missing("input", [name for name in graph.inputs if name not in given])
+    for name, array in given.items():
+        _check_array(f"The input {name!r}", array, graph.tensors[graph.inputs[name]].dtype)
+    return given
+
+
+def _fresh_adapters(graph: Graph, given: Collection[str], seed: int) -> dict[str, Any]:
+    """Adapters that leave the model as it is, where the caller brings none at all."""
+    shapes = {
+        name: graph.tensors[index].shape
+        for name, index in graph.parameters.items()
+        if name.endswith((_ADAPTER_DOWN, _ADAPTER_UP))
+    }
+    if any(name in given for name in shapes):
+        return {}
+    return {
+        name: filled(shape, 0) if name.endswith(_ADAPTER_UP) else normal(shape, shape[-1] ** -0.5, seed, name)
+        for name, shape in shapes.items()
+    }
+
+
+def _refuse_unknown(what: str, given: Collection[str], known: Mapping[str, int]) -> None:
+    for name in given:
+        if name not in known:
+            if listed := next((one for one in known if name.startswith(f"{one}.")), None):
+                raise InputError(f"The {what} {listed!r} is a list or a dict, not an array. Wrap it in np.asarray.")
+            raise InputError(f"The plan's model has no {what} {name!r}. {suggest(name, known)}")
+
+
+def _refuse_missing(what: str, names: list[str]) -> None:
+    if names:
+        others = f", and so are {len(names) - 1} more" if len(names) > 1 else ""
+        raise InputError(
+            f"The {what} {names[0]!r} is missing{others}. Give every {what} that the model was traced with."
+        )
+
+
+def _check_array(what: str, array: Any, planned: DType) -> None:
+    """Any float serves as any other, and any integer as another that holds its values."""
+    if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)):
+        raise InputError(f"{what} is of type {type(array).__name__}. Give a NumPy or CuPy array.")
+    if isinstance(array, np.ma.MaskedArray):
+        raise InputError(f"{what} is a masked array, whose mask would be lost. Fill it with `.filled(value)`.")
+    try:
+        dtype = checked_dtype(array.dtype)
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from None
+    if is_float(dtype) != is_float(planned):
+        raise InputError(f"{what} has the dtype {dtype}, but the plan is for {planned}. Convert it with `.astype`.")
+    if not is_float(dtype) and not np.can_cast(dtype, planned):
+        values = on_host(array)
+        changed = values[values.astype(planned).astype(np.float64) != values]
+        if changed.size:
+            raise InputError(f"{what} holds {changed.flat[0]}, which the planned dtype {planned} cannot hold.")
