@@ -3,11 +3,15 @@
 from collections import defaultdict
 
 import numpy as np
+import pytest
 
 import support.cublas  # noqa: F401 - gives the emulator its matrix products
 from planner.runtime.check import relative_errors
 from planner.runtime.trainer import Trainer
 from strategy.unsharded import unsharded_plan
+
+# For a test that runs on NumPy and on a real GPU, but has more kernels than the emulator should build.
+not_emulated = pytest.mark.parametrize("open_backends", ["numpy"], indirect=True, ids=["native"])
 
 
 def run_unsharded(graph, params, batch):
