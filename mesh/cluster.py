@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from mesh.checks import MAX_DEVICES, memory_size, real_number
 from mesh.errors import InputError
+from mesh.files import replace_file
 from mesh.hardware import GPU, NodeGroup, gbps_to_bytes
 from mesh.wire import as_message
 
@@ -115,10 +116,7 @@ class Cluster:
 
         text = cluster_text(self.groups, self.headroom)
         if path is not None:
-            try:
-                Path(path).write_text(text, encoding="utf-8")
-            except OSError as error:
-                raise InputError(f"Cannot write the cluster file {path}: {error.strerror}.") from error
+            replace_file(path, text.encode(), "cluster file")
         return text
 
     def to_proto(self) -> mesh_pb2.Cluster:
