@@ -1,0 +1,136 @@
+"""A table of how the ops of a plan's most repeated layer are split."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from math import prod
+
+from strategy.lowering.chunk import ChunkLowering
+from strategy.lowering.placement import Placements
+from strategy.plan import Plan
+from strategy.program import Call, Reshard
+from strategy.routes import Move
+from strategy.rule import effective
+from strategy.summary.factors import FactorNames
+from strategy.summary.layers import layers_of
+from strategy.summary.text import table
+
+_FEW_OPS = 12  # a model of no more ops is shown whole
+
+
+def block_lines(plan: Plan, room: int) -> list[str]:
+    """At most `room` lines, or none where there is nothing to split."""
+    if not plan.choices:
+        return []
+    title, prefix, nodes = _typical(plan)
+    sheet = _Sheet(plan, plan.stage_of_node(nodes[0]))
+    if not sheet.axes:
+        return []
+    shown = sheet.notable(nodes) or nodes[:1]
+    if len(around := sheet.notable(sorted({*nodes, *_ends(plan)}))) + 2 <= room:
+        shown = around or shown
+    hidden = len(shown) + 3 - room if len(shown) + 2 > room else 0
+    lines = [title, *table(sheet.rows(shown[: len(shown) - hidden], prefix))]
+    return [*lines, f"and {hidden} more ops; `plan.strategies` has them all"] if hidden else lines
+
+
+def _typical(plan: Plan) -> tuple[str, str, list[int]]:
+    """A title, the start that the ops' names share, and the ops."""
+    graph = plan.graph
+    layers = layers_of(graph)
+    if len(layers) < 2 or len(plan.choices) <= _FEW_OPS:
+        stage = Counter(map(plan.stage_of_node, graph.analysis.planned)).most_common(1)[0][0]
+        nodes = [index for index in graph.analysis.planned if plan.stage_of_node(index) == stage]
+        return f"What each mesh axis splits{f' on stage {stage}' if len(plan.stages) > 1 else ''}", "", nodes
+
+    def look(index: int) -> Hashable:
+        node, stage = graph.nodes[index], plan.stages[plan.stage_of_node(index)]
+        storages = tuple(stage.weights.get(operand.tensor) for operand in node.inputs)
+        return node.op, effective(plan.choices[index], stage.mesh.shape), stage.mesh.shape, storages
+
+    alike: dict[Hashable, list[str]] = {}
+    for name, nodes in layers.items():
+        alike.setdefault(tuple(map(look, nodes)), []).append(name)
+    names = max(alike.values(), key=len)
+    name = names[len(names) // 2]
+    title = f"What each mesh axis splits in {name} ({len(names)} of {len(layers)} layers are split like it)"
+    return title, f"{name}.", layers[name]
+
+
+def _ends(plan: Plan) -> list[int]:
+    """The embeddings and matrix products outside the layers."""
+    inside = {index for nodes in layers_of(plan.graph).values() for index in nodes}
+    routines = plan.graph.analysis.routines
+    return [
+        one for one in plan.choices if one not in inside and (routines[one].heavy or routines[one].op == "embedding")
+    ]
+
+
+class _Sheet:
+    """Rows for the ops of the stages whose mesh looks like that of `stage`."""
+
+    def __init__(self, plan: Plan, stage: int) -> None:
+        self._plan, self._mesh = plan, plan.stages[stage].mesh
+        self._placements = Placements(plan)
+        self._moves: dict[int, dict[int, list[Move]]] = {}
+        self.axes = [axis for axis, size in enumerate(self._mesh.shape) if size > 1]
+
+    def notable(self, nodes: Sequence[int]) -> list[int]:
+        """Matrix products, readers of weights other than biases, and ops that wait for a collective."""
+        plan, kept = self._plan, []
+        for index in nodes:
+            routine, mesh = plan.graph.analysis.routines[index], plan.stages[plan.stage_of_node(index)].mesh
+            if (mesh.shape, mesh.dim_names) == (self._mesh.shape, self._mesh.dim_names) and (
+                routine.heavy or (routine.op != "add" and self._storage(index)) or self._collectives(index)
+            ):
+                kept.append(index)
+        return kept
+
+    def rows(self, nodes: Sequence[int], prefix: str) -> list[Sequence[str]]:
+        plan, names = self._plan, FactorNames(self._plan.graph)
+        alike: dict[tuple[str, ...], list[int]] = {}
+        for axis in self.axes:
+            alike.setdefault(tuple(names.describe(one, plan.choices[one][axis]) for one in nodes), []).append(axis)
+        columns = [
+            ["op", *(plan.graph.nodes[index].name.removeprefix(prefix) for index in nodes)],
+            *(
+                [f"{self._named(axes)} ({prod(self._mesh.shape[axis] for axis in axes):,})", *words]
+                for words, axes in alike.items()
+            ),
+            ["weight", *map(self._storage, nodes)],
+            ["forward collectives", *map(self._collectives, nodes)],
+        ]
+        return list(zip(*columns, strict=True))
+
+    def _named(self, axes: Sequence[int]) -> str:
+        return ", ".join(self._mesh.dim_names[axis] for axis in axes)
+
+    def _storage(self, index: int) -> str:
+        """The ZeRO level that has an effect, for each weight that the op reads."""
+        plan, stage, levels = self._plan, self._plan.stage_of_node(index), []
+        for tensor, _ in plan.graph.nodes[index].inputs:
+            if tensor in plan.graph.weights:
+                use, weight, gradient, state = plan.stored(stage, tensor)
+                if tensor not in plan.graph.trainable:
+                    levels.append("ZeRO-3" if weight != use.value else "frozen")
+                    continue
+                level = 3 if weight != use.value else 2 if gradient != use.gradient else int(state != use.value)
+                levels.append(f"ZeRO-{level}{' hybrid' if level > 1 and gradient.splits != state.splits else ''}")
+        return ", ".join(dict.fromkeys(levels))
+
+    def _collectives(self, index: int) -> str:
+        """Those that the program runs for the op's operands or inside it. ZeRO's own gathers are left out."""
+        chunk = self._plan.chunk_of[index]
+        if chunk not in self._moves:
+            instructions = ChunkLowering(self._plan, chunk, self._placements).forward()
+            while instructions and not isinstance(instructions[-1].action, Call):
+                instructions.pop()  # these hand tensors to later stages
+            self._moves[chunk] = {}
+            for action, _, _, node in instructions:
+                if isinstance(action, Reshard) and not (action.background or action.move.kind.is_local):
+                    self._moves[chunk].setdefault(node, []).append(action.move)
+        return ", ".join(
+            f"{f'{count} x ' if count > 1 else ''}{kind.replace('_', '-')} ({self._named(axes)})"
+            for (kind, axes), count in Counter(self._moves[chunk].get(index, ())).items()
+        )

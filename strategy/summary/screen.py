@@ -1,0 +1,151 @@
+"""A plan on one screen, whatever its numbers of devices and stages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from math import isfinite
+from textwrap import wrap
+from typing import Any
+
+from strategy.plan import Plan
+from strategy.summary.block import block_lines
+from strategy.summary.data import as_dict
+from strategy.summary.text import (
+    WIDTH,
+    byte_unit,
+    bytes_text,
+    clipped,
+    count_text,
+    counted,
+    seconds_text,
+    significant,
+    table,
+)
+
+HEIGHT = 45
+_LABEL = 11
+_STAGE_ROWS = 6
+_NOTE_LINES = 5
+
+Data = Mapping[str, Any]
+
+
+def as_text(plan: Plan) -> str:
+    data = as_dict(plan)
+    above = [*_job(plan, data), "", *_prediction(plan), *_search(plan), "", *_batching(data), *_stages(data["stages"])]
+    notes = [line for note in plan.notes for line in _labelled("Note", note)]
+    if len(notes) > _NOTE_LINES:
+        notes[_NOTE_LINES - 1 :] = _labelled("", "... (`plan.notes` and --json have the rest)")
+    block = block_lines(plan, HEIGHT - len(above) - len(notes) - 2)
+    return "\n\n".join("\n".join(map(clipped, part)) for part in (above, block, notes) if part)
+
+
+def _labelled(label: str, *paragraphs: str) -> list[str]:
+    lines = [line for text in paragraphs for line in wrap(text, WIDTH - _LABEL, break_on_hyphens=False)]
+    return [("" if row else label).ljust(_LABEL) + line for row, line in enumerate(lines)]
+
+
+def _job(plan: Plan, data: Data) -> Iterator[str]:
+    used, there = data["devices"], plan.cluster.device_count
+    devices = counted(used, "device") if used == there else f"{used:,} of {there:,} devices"
+    yield f"{data['model']} ({count_text(data['parameters'])} parameters) on {data['cluster']} ({devices})"
+    trained = data["trainable_parameters"]
+    share = "" if trained == data["parameters"] else f" {count_text(trained)} parameters"
+    parts = [
+        f"Training{share} with {data['optimizer']}" if data["optimizer"] else "Forward only",
+        data["dtype"],
+        f"batch {data['batch']:,}" + (f" x {data['seq']:,} tokens" if data["seq"] else ""),
+    ]
+    yield ", ".join(filter(None, parts))
+
+
+def _prediction(plan: Plan) -> list[str]:
+    if (prediction := plan.prediction) is None:
+        return _labelled("Predicted", "nothing: this plan has not been simulated")
+    step, unit = plan.step_seconds, "tokens" if plan.graph.sequence_axes else "rows"
+    shares = {"compute": prediction.compute_seconds, "exposed communication": prediction.exposed_seconds}
+    if len(plan.stages) > 1:
+        shares["pipeline wait"] = step - sum(shares.values())
+    time = _labelled(
+        "Predicted",
+        f"{seconds_text(step)} a step, {count_text(plan.tokens_per_second)} {unit}/s, MFU {plan.mfu:.1%}",
+        ", ".join(f"{what} {max(seconds, 0) / step:.0%}" for what, seconds in shares.items() if step),
+    )
+    stage = plan.fullest_stage
+    usable, where = plan.cluster.usable_bytes(plan.gpus(stage)[0]), f" on stage {stage}" * (len(plan.stages) > 1)
+    return time + _labelled(
+        "Memory",
+        f"{'fits' if plan.fits else 'DOES NOT FIT'}: predicted peak{where} {bytes_text(plan.peak_bytes)} "
+        f"of {bytes_text(plan.device_bytes)} ({bytes_text(usable)} usable)",
+        _breakdown(prediction.memory[stage]._asdict()),
+    )
+
+
+def _breakdown(parts: Mapping[str, int]) -> str:
+    unit, scale = byte_unit(sum(parts.values()))
+    sizes = [f"{part} {significant(round(size / scale, 2))}" for part, size in parts.items() if size > 0]
+    return f"{' + '.join(sizes)} {unit}" if sizes else ""
+
+
+def _search(plan: Plan) -> list[str]:
+    if (search := plan.search) is None:
+        return []
+    recipe = ["no uniform recipe fits"]
+    if search.recipe and search.recipe_seconds is not None:
+        ratio = f", {search.recipe_seconds / plan.step_seconds:.2f}x this plan's" if _is_timed(plan) else ""
+        recipe = [f"the best uniform one is predicted at {seconds_text(search.recipe_seconds)} a step{ratio}"]
+        recipe.append(search.recipe.flags)
+    gap = f"gap {max(search.gap, 0):.2%}" if isfinite(search.gap) else "no proven bound"
+    return _labelled("Recipe", *recipe) + _labelled(
+        "Search", f"{seconds_text(search.seconds)} on {search.device}, {gap}"
+    )
+
+
+def _is_timed(plan: Plan) -> bool:
+    return plan.prediction is not None and plan.step_seconds > 0
+
+
+def _batching(data: Data) -> Iterator[str]:
+    stages, count, rows = len(data["stages"]), data["micro_batches"], -(-data["batch"] // data["micro_batches"])
+    size = f"{'up to ' if data['batch'] % count else ''}{counted(rows, 'sequence' if data['seq'] else 'row')}"
+    parts = [counted(stages, "stage"), f"{counted(count, 'micro-batch')} of {size}"]
+    if data["optimizer"] and (stages > 1 or (count > 1 and data["schedule"] == "gpipe")):
+        parts.append(f"{data['schedule']} schedule")
+    if data["virtual_stages"] > 1:
+        parts.append(f"{data['virtual_stages']} chunks a stage")
+    yield ", ".join(parts)
+
+
+def _stages(stages: Sequence[Data]) -> list[str]:
+    """Neighbours that look alike share a row."""
+    unit = "layers" if any(stage["layers"] for stage in stages) else "ops"
+
+    def look(index: int) -> tuple[str, ...]:
+        stage = stages[index]
+        mesh = " x ".join(f"{name} {size:,}" for name, size in stage["mesh"].items() if size > 1) or "1 device"
+        return "+".join(stage["gpus"]), mesh, f"{stage[unit]:g}", _recomputation(stage["recompute"])
+
+    rows = []
+    for cells, group in groupby(range(len(stages)), look):
+        run = list(group)
+        ranks = [rank for index in run for rank in stages[index]["devices"]]
+        peak = max(stages[index]["peak_bytes"] or 0 for index in run)
+        rows.append([_runs(run), _runs(ranks), *cells, bytes_text(peak) if peak else ""])
+    if len(rows) > _STAGE_ROWS:
+        rows[_STAGE_ROWS - 2 : -1] = [["..."] + [""] * (len(rows[0]) - 1)]
+    return table([["stage", "ranks", "GPU", "mesh", unit, "recompute", "peak"], *rows])
+
+
+def _recomputation(blocks: Mapping[str, int]) -> str:
+    if len(blocks) == 1:
+        return next(iter(blocks))
+    some = ", ".join(f"{count} {kind}" for kind, count in blocks.items() if kind != "none")
+    return f"{some} of {sum(blocks.values())} blocks"
+
+
+def _runs(numbers: Sequence[int]) -> str:
+    """Such as 0-7,16-23."""
+    runs = [[one for _, one in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs]
+    return ",".join(texts if len(texts) <= 3 else [texts[0], "...", texts[-1]])

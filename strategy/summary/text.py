@@ -1,0 +1,58 @@
+"""Numbers and tables as text that fits a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+WIDTH = 100
+_GUTTER = "  "
+
+
+def significant(value: float) -> str:
+    """Three digits or all whole ones, and no exponent."""
+    return f"{value:,.0f}" if value >= 99.95 else np.format_float_positional(value, 3, fractional=False, trim="-")
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{significant(seconds)} s" if seconds >= 1 else f"{significant(round(seconds * 1e3, 3))} ms"
+
+
+def byte_unit(size: int) -> tuple[str, int]:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return ("B", "KiB", "MiB", "GiB", "TiB")[power], 1024**power
+
+
+def bytes_text(size: int) -> str:
+    unit, scale = byte_unit(size)
+    return f"{significant(size / scale)} {unit}"
+
+
+def count_text(count: float) -> str:
+    for scale, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if count >= scale:
+            return f"{significant(count / scale)}{suffix}"
+    return significant(count)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def clipped(text: str, width: int = WIDTH) -> str:
+    """Names differ at their ends, so the middle goes."""
+    kept = width - 2
+    return text if len(text) <= width else f"{text[: kept // 2]}..{text[kept // 2 - kept :]}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first row is the header. Empty columns are left out, and the widest give way until the rest fit."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    while sum(widths) + len(_GUTTER) * (len(widths) - 1) > WIDTH and max(widths) > 4:
+        widths[widths.index(max(widths))] -= 1
+    return [
+        _GUTTER.join(clipped(cell, width).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in zip(*columns, strict=True)
+    ]

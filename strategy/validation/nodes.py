@@ -1,0 +1,130 @@
+"""Whether a node's operands and attributes suit its op."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from inspect import signature
+from math import isfinite
+from typing import Any, NamedTuple
+
+from mesh.errors import InputError, suggest
+from strategy.graph import Graph, Node, Shape
+from strategy.ops import OPS
+from strategy.ops.base import Label
+from strategy.ops.elementwise import Elementwise
+
+Test = Callable[[Any], bool]
+
+
+def _flag(value: Any) -> bool:
+    return type(value) is bool
+
+
+def _integer(value: Any) -> bool:
+    return type(value) is int and -(2**63) <= value < 2**63
+
+
+def _count(value: Any) -> bool:
+    return _integer(value) and value >= 0
+
+
+def _real(value: Any) -> bool:
+    return isinstance(value, float) and isfinite(value)
+
+
+def _rate(value: Any) -> bool:
+    return _real(value) and 0 <= value <= 1
+
+
+def _axes(value: Any) -> bool:
+    return type(value) is tuple and all(map(_count, value))
+
+
+def _subscripts(value: Any) -> bool:
+    if not isinstance(value, str) or not re.fullmatch(r"\w*,\w*->\w*", value):
+        return False
+    terms = re.split(",|->", value)
+    return all(len(set(term)) == len(term) for term in terms) and 1 not in Counter("".join(terms)).values()
+
+
+class _Form(NamedTuple):
+    operands: range
+    attributes: Mapping[str, Test]
+
+
+_ONE, _TWO = range(1, 2), range(2, 3)
+_FORMS = {
+    "einsum": _Form(_TWO, {"subscripts": _subscripts}),
+    **dict.fromkeys(("sum", "max", "min"), _Form(_ONE, {"axes": _axes})),
+    "slice": _Form(_ONE, {"axis": _count, "start": _count, "step": _integer}),
+    "concatenate": _Form(range(1, 2**16), {"axis": _count}),
+    "regroup": _Form(_ONE, {"axis": _count}),
+    "embedding": _Form(_TWO, {}),
+    "softmax": _Form(_ONE, {}),
+    "norm": _Form(range(2, 4), {"center": _flag, "eps": _real}),
+    "rotary": _Form(range(3, 4), {}),
+    "dropout": _Form(_ONE, {"rate": _rate}),
+    "attention": _Form(range(3, 5), {"causal": _flag, "rate": _rate, "scale": _real, "window": _count}),
+    "cross_entropy": _Form(_TWO, {"ignore_index": _integer}),
+}
+
+
+def _form(name: str) -> _Form | None:
+    """An op that is not listed is checked against its signature alone."""
+    if isinstance(op := OPS[name], Elementwise):
+        operands = len(signature(op.formula).parameters) - 1
+        return _Form(range(operands, operands + 1), {})
+    return _FORMS.get(name)
+
+
+def check_node(graph: Graph, node: Node) -> None:
+    if node.op not in OPS:
+        raise InputError(f"{node.name} has the unknown op {node.op!r}. {suggest(node.op, OPS)}")
+    if form := _form(node.op):
+        if len(node.inputs) not in form.operands:
+            raise InputError(f"{node.name} has {len(node.inputs)} operands, which does not suit {node.op}.")
+        if (names := sorted(name for name, _ in node.attributes)) != sorted(form.attributes):
+            raise InputError(f"{node.name} has the attributes {names}, but {node.op} takes {sorted(form.attributes)}.")
+        for name, value in node.attributes:
+            if not form.attributes[name](value):
+                raise InputError(f"{node.name} has {name}={value!r}, which {node.op} does not take.")
+    try:
+        suits = _factors_agree(graph, node) and _lengths_agree(graph, node)
+    except (LookupError, TypeError, ValueError):  # a signature takes its operands' ranks on trust
+        suits = False
+    if not suits:
+        shapes = ", ".join(str(graph.shape_of(operand)) for operand in node.inputs)
+        raise InputError(
+            f"{node.name} cannot make the shape {graph.tensors[node.output].shape} from {shapes}: the dimensions or "
+            f"their factors do not suit {node.op} with {dict(node.attributes)}."
+        )
+
+
+def _factors_agree(graph: Graph, node: Node) -> bool:
+    output = graph.tensors[node.output].dims
+    inputs = [
+        [tuple(graph.tensors[tensor].factors[position] for position in dim) for dim in axes]
+        for tensor, axes in node.inputs
+    ]
+    labels = OPS[node.op].signature(dict(node.attributes), [len(dims) for dims in inputs], len(output))
+    bound: dict[Label, Shape] = {}
+    return all(
+        not factors or (label is not None and bound.setdefault(label, factors) == factors)
+        for term, dims in zip([*labels.inputs, labels.output], [*inputs, output], strict=True)
+        for label, factors in zip(term, dims, strict=True)
+    )
+
+
+def _lengths_agree(graph: Graph, node: Node) -> bool:
+    """Along the axis that a signature leaves unbound."""
+    if node.op not in ("slice", "concatenate", "regroup"):
+        return True
+    settings: dict[str, Any] = dict(node.attributes)
+    made = graph.tensors[node.output].shape[settings["axis"]]
+    given = sum(graph.shape_of(operand)[settings["axis"]] for operand in node.inputs)
+    if node.op != "slice":
+        return bool(made == given)
+    first, last = settings["start"], settings["start"] + settings["step"] * (made - 1)
+    return bool(settings["step"] and first < given and 0 <= last < given)
