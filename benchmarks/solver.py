@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from benchmarks.timing import host_seconds
 from planner.solver import CostGraph, minimum_cost, solve
 
 SHARES = (0.001, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)  # of the way from the least usage to that of the cheapest plan
-GRAPHS = {
+GRAPHS: dict[str, Callable[[], CostGraph]] = {
     "4 layers, 25 choices": lambda: Transformer(4).graph,
     "32 layers, 25 choices": lambda: Transformer(32).graph,
     "128 layers, 25 choices": lambda: Transformer(128).graph,

@@ -60,17 +60,26 @@ class Circuit:
         """The entries of each distinct join of more than three nodes."""
         return [prod(gate.joint_shape) for gate in self.gates if len(gate.joint_shape) > 3]
 
-    @cached_property
-    def uses(self) -> list[int]:
-        """How many tables of the order each value stands for."""
-        return list(map(int, np.bincount(self.value_of)))
-
-    def inside(self, tables: Sequence[Array], min_plus: MinPlus = sparse_min_plus) -> list[Array]:
+    def inside(self, tables: Sequence[Array]) -> list[Array]:
         """For each value and cell, the least sum of the terms below it."""
         values = [*tables, np.zeros(1, tables[0].dtype)]
         for left, right, contract, _ in self.gates:
-            values.append(contract(values[left], values[right], min_plus))
+            values.append(contract(values[left], values[right], sparse_min_plus))
         return values
+
+    def total(self, tables: Sequence[Array], min_plus: MinPlus) -> Array:
+        """The last value of `inside`. The others are freed after their last use, so that their memory is used again."""
+        values = dict(enumerate([*tables, np.zeros(1, tables[0].dtype)]))
+        for value, (left, right, contract, _) in enumerate(self.gates, self.first_gate):
+            values[value] = contract(values[left], values[right], min_plus)
+            for operand in {left, right}:
+                if self._last_reader[operand] == value:
+                    del values[operand]
+        return values[len(self.shapes) - 1]
+
+    @cached_property
+    def _last_reader(self) -> dict[int, int]:
+        return {operand: value for value, gate in enumerate(self.gates, self.first_gate) for operand in gate[:2]}
 
     def outside(self, inside: Sequence[Array]) -> list[Array]:
         """For each value and cell, the least sum of all other terms, wherever in the order the value is used."""

@@ -1,5 +1,6 @@
 """Close the gap that prices leave: eliminate again, with a list of cost and usage pairs in every cell."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
 from math import inf, prod
@@ -14,8 +15,8 @@ from planner.solver.incumbent import GATE_EFFORT, ROUNDING, Incumbent
 from planner.solver.sweep import Bracket, blend
 
 PRICE_SPREAD = (0.0, 1.0, 0.7, 1.4, inf)  # multiples of the best price
-BEST = 1  # its place in the spread
-FIRST_BINS, LAST_BINS, BINS_GROWTH = 16, 1 << 14, 4  # how finely a list keeps usages apart, pass by pass
+BEST = 1  # the best price's place in the spread
+FIRST_BINS, LAST_BINS, BINS_GROWTH = 16, 1 << 14, 2  # how finely a list keeps usages apart, pass by pass
 PAIRS_PER_BIN = 1 << 9  # limits the pairs in one join
 MAX_PAIRS = 1 << 20
 JOIN_EFFORT, PAIR_EFFORT = 10 * GATE_EFFORT, 128
@@ -48,7 +49,7 @@ def close_gap(state: Incumbent, bracket: Bracket) -> None:
     marginals = priced[:, BEST] + np.concatenate(outside[: len(problem.shapes)], None)
     priced[marginals > _ceilings(state, prices)[BEST]] = inf
     outside = circuit.outside(circuit.inside(problem.tables(priced)))
-    state.effort.left -= 5 * state.pass_effort(1)
+    state.effort.left -= 5 * state.pass_effort(1)  # an outside pass is two of work; forbidden entries are nearly free
     rest = [np.broadcast_to(table, (*table.shape[:-1], len(prices))).reshape(-1, len(prices)).T for table in outside]
     entries = np.vstack([problem.cost, problem.usage, priced.T])
 
@@ -108,14 +109,14 @@ class _Pass:
         return bounds
 
     def _join(self, value: int, gate: Gate) -> Points:
-        left_parts, right_parts = _cell_parts(gate.contract, gate.joint_shape)
+        split_left, split_right = _cell_splitters(gate.contract, gate.joint_shape)
         operands, bins = (gate.left, gate.right), self.bins
         sides = [self.points[operand] for operand in operands]
         kept = [np.arange(len(side.cell)) for side in sides]
         while True:
             left, right = sides
-            left_key, left_cell, left_choice = left_parts.take(left.cell, 1)
-            right_key, right_cell, right_choice = right_parts.take(right.cell, 1)
+            left_key, left_cell, left_choice = split_left(left.cell)
+            right_key, right_cell, right_choice = split_right(right.cell)
             by_key = right_key.argsort(kind="stable")
             right_key = right_key[by_key]
             first = right_key.searchsorted(left_key)
@@ -178,18 +179,26 @@ class _Pass:
         return choices
 
 
-@lru_cache(maxsize=256)
-def _cell_parts(contract: Contraction, joint_shape: Scope) -> tuple[Array, Array]:
-    """For each cell of each operand: its key on the shared axes, and its parts of the result's cell and the choice."""
+@lru_cache(maxsize=1024)
+def _cell_splitters(contract: Contraction, joint_shape: Scope) -> list[Callable[[Array], Array]]:
+    """For each operand, a map from cells to three rows of flat indices.
+
+    The first is a key on the shared axes. The others, added over both operands, are the result's cell and the choice.
+    """
     size = dict(zip(contract.joint, joint_shape, strict=True))
-    shared = [label for label in contract.left if label in contract.right]
+    shared = tuple([label for label in contract.left if label in contract.right])
 
-    def parts(labels: Scope, counted: Scope) -> Array:
-        table = np.zeros((3, *[size[label] for label in labels]), np.intp)
-        for label, digit in zip(labels, np.indices(table.shape[1:], sparse=True), strict=True):
-            for row, axes in enumerate((shared, contract.out, contract.dropped)):
-                if label in axes and (row == 0 or label not in counted):
-                    table[row] += digit * prod([size[later] for later in axes[axes.index(label) + 1 :]])
-        return table.reshape(3, -1)
+    def strides(labels: Scope, axes: Scope, skip: Scope = ()) -> list[int]:
+        stride = {label: prod([size[later] for later in axes[at + 1 :]]) for at, label in enumerate(axes)}
+        return [0 if label in skip else stride.get(label, 0) for label in labels]
 
-    return parts(contract.left, ()), parts(contract.right, contract.left)
+    def splitter(labels: Scope, counted: Scope) -> Callable[[Array], Array]:
+        own, sizes = np.array([strides(labels, labels), [size[label] for label in labels]], np.intp)[:, :, None]
+        parts = [
+            strides(labels, shared),
+            *(strides(labels, axes, counted) for axes in (contract.out, contract.dropped)),
+        ]
+        weights = np.array(parts, np.intp)
+        return lambda cell: weights @ (cell // own % sizes)
+
+    return [splitter(contract.left, ()), splitter(contract.right, shared)]

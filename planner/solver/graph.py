@@ -71,28 +71,26 @@ class CostGraph:
 
     def listing(self, batch_axes: int = 0) -> Listing:
         """Number the nodes in the order they were added, and check that the tables' shapes agree."""
-        nodes = list(self.graph.nodes(data=True))
-        keys = [key for key, _ in nodes]
+        keys, terms = list(self.graph), [data for _, data in self.graph.nodes(data=True)]
         number = {key: index for index, key in enumerate(keys)}
-        sizes = tuple([_size(key, data) for key, data in nodes])
-        terms: list[tuple[Scope, dict[str, Any]]] = [((index,), data) for index, (_, data) in enumerate(nodes)]
-        terms += [
-            ((number[key], number[other]), data)
-            for key, neighbours in self.graph.adjacency()
-            for other, data in neighbours.items()
-            if data["ends"][0] == key
-        ]
+        sizes = tuple(map(_size, keys, terms))
+        scopes: list[Scope] = [(index,) for index in range(len(keys))]
+        for key, neighbours in self.graph.adjacency():
+            for other, data in neighbours.items():
+                if data["ends"][0] == key:
+                    scopes.append((number[key], number[other]))
+                    terms.append(data)
         seen: dict[tuple[int, ...], int] = {}
         tables: list[tuple[Array, Array | None]] = []
         table_of = []
-        for scope, data in terms:
+        for scope, data in zip(scopes, terms, strict=True):
             cost, usage = data["cost"], data["usage"]
             table = seen.setdefault((id(cost), id(usage), len(scope), sizes[scope[0]], sizes[scope[-1]]), len(seen))
             table_of.append(table)
             if table == len(tables):
                 _check_shape([keys[i] for i in scope], tuple([sizes[i] for i in scope]), batch_axes, cost, usage)
                 tables.append((cost, usage))
-        return Listing(keys, sizes, tuple([scope for scope, _ in terms]), tuple(table_of), tables)
+        return Listing(keys, sizes, tuple(scopes), tuple(table_of), tables)
 
     def _add_to(self, held: dict[str, Any], cost: Array, usage: Array | None, ends: tuple[Hashable, ...]) -> None:
         for field, table in (("cost", cost), ("usage", usage)):

@@ -10,7 +10,9 @@ from planner.solver.circuit import circuit_for
 from planner.solver.contraction import MinPlus
 from planner.solver.graph import Array, CostGraph
 
-LIVE_ENTRIES = 1 << 24  # the batch is taken in parts, so that the tables of one part stay below this
+# The batch is taken in parts. These limit the entries of the largest table of a part.
+MAX_ENTRIES = 1 << 24
+CACHED_ENTRIES = 1 << 17  # for the NumPy kernel; another may prefer few large calls
 
 
 def minimum_cost(graph: CostGraph, min_plus: MinPlus | None = None) -> Array:
@@ -31,11 +33,14 @@ def minimum_cost(graph: CostGraph, min_plus: MinPlus | None = None) -> Array:
     circuit = circuit_for(listing.sizes, listing.scopes, listing.table_of, shapes, False)
 
     batch = max(lengths)
-    step = max(1, LIVE_ENTRIES // sum(map(prod, circuit.shapes)))
+    largest, min_plus = max(map(prod, circuit.shapes)), min_plus or minplus.min_plus
+    step = max(1, MAX_ENTRIES // largest)
+    if min_plus is minplus.min_plus:
+        step = min(step, max(minplus.BATCH_STEP, CACHED_ENTRIES // largest))
     totals = np.empty(batch, dtype)
     for start in range(0, batch, step):
         part = [table if table.shape[-1] == 1 else table[..., start : start + step] for table in tables]
-        totals[start : start + step] = circuit.inside(part, min_plus or minplus.min_plus)[-1]
+        totals[start : start + step] = circuit.total(part, min_plus)
     if not (totals >= 0).all():
         raise InputError("A cost is negative or NaN. Costs must be zero or more; use inf to forbid a choice.")
     return totals

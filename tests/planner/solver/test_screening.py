@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mesh.errors import InputError
-from planner.solver import CostGraph, minimum_cost, screening
+from planner.solver import CostGraph, circuit, minimum_cost, screening
 from support.cost_graphs import SHAPES, enumerate_all
 
 
@@ -35,10 +35,19 @@ def test_each_entry_is_the_optimum_of_its_graph(shape, batch):
         np.testing.assert_allclose(found, [enumerate_all(graph)[0].min() for graph in plain], rtol=1e-5)
 
 
+def test_a_wide_graph_gets_a_lower_bound(monkeypatch):
+    batched, plain = batched_graph(np.random.default_rng(0), nx.complete_graph(7), 5, choices=[5])
+    monkeypatch.setattr(circuit, "MAX_JOIN_ENTRIES", 1000)
+    optima = np.array([enumerate_all(graph)[0].min() for graph in plain])
+    ratios = minimum_cost(batched) / optima
+    assert ratios.max() <= 1 + 1e-5
+    assert 0.5 < ratios.min() < 0.999
+
+
 def test_a_batch_taken_in_parts_gives_the_same(monkeypatch):
     batched, _ = batched_graph(np.random.default_rng(0), nx.wheel_graph(6), 23, choices=[3])
     whole = minimum_cost(batched)
-    monkeypatch.setattr(screening, "LIVE_ENTRIES", 2000)
+    monkeypatch.setattr(screening, "MAX_ENTRIES", 300)
     np.testing.assert_array_equal(minimum_cost(batched), whole)
 
 

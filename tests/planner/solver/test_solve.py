@@ -118,7 +118,8 @@ def test_a_wide_graph_gets_a_true_bound_and_a_good_plan(everything_is_wide, shap
         try:
             solution = solve(graph, limit)
         except UndecidedError:
-            assert optimum == inf or limit == enumerate_all(graph)[1][enumerate_all(graph)[0] < inf].min()
+            costs, usages = enumerate_all(graph)
+            assert limit <= usages[costs < inf].min(), "only the tightest limit may defeat the search"
             continue
         assert_sound(graph, limit, optimum, solution)
         if solution:
@@ -144,6 +145,19 @@ def test_a_large_clique_is_answered_and_the_answer_repeats():
     assert solution.usage <= limit
     assert 40 <= solution.lower_bound <= solution.cost < 40 + 3 * 2 * 39  # at most three nodes leave the planted plan
     assert solve(graph, limit) == solution
+
+
+@pytest.mark.parametrize("allowed", [0.02, 0.5, 1])
+def test_large_tables_that_are_mostly_forbidden(allowed):
+    for seed in range(4):
+        random, graph = np.random.default_rng(seed), CostGraph()
+        for node, size in enumerate((50, 60, 70)):
+            graph.add_node(node, np.where(random.random(size) < allowed, 1, inf), random.integers(99, size=size))
+        for u, v in ((0, 1), (2, 1), (0, 2)):
+            graph.add_edge(u, v, random.random((50 + 10 * u, 50 + 10 * v)))
+        costs, usages = enumerate_all(graph)
+        optimum, solution = costs[usages <= 100].min(initial=inf), solve(graph, 100, tolerance=0)
+        assert (solution.cost if solution else inf) == pytest.approx(optimum)
 
 
 def test_usage_may_be_negative_or_fractional():
