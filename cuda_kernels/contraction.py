@@ -45,17 +45,23 @@ def contract(
     b: Array,
     subscripts: str,
     dtype: np.dtype[Any],
+    result: Array | None = None,
 ) -> Array:
-    """The einsum as a C-contiguous array. `multiply(plan, a, b, out)` fills `out`, and never gets an empty array."""
+    """The einsum as a C-contiguous array, a new one unless `result` is given.
+
+    `multiply(plan, a, b, out)` fills `out`, and never gets an empty array.
+    """
     plan = plan_contraction(subscripts, a.shape, a.strides, b.shape, b.strides, a.itemsize)
+    if result is None:
+        result = xp.empty(plan.result_shape, dtype)
     if a.size == 0 or b.size == 0:
-        return xp.zeros(plan.result_shape, dtype)
+        result.reshape(-1).view(np.uint8)[...] = 0
+        return result
 
     def arranged(x: Array, stack: Stack) -> Array:
         x = x.transpose(stack.axes)
         return x.copy(order="C") if stack.needs_copy else x
 
-    result = xp.empty(plan.result_shape, dtype)
     target = result.transpose(plan.out.axes)
     out = xp.empty(target.shape, dtype) if plan.out.needs_copy else target
     multiply(plan, arranged(a, plan.a), arranged(b, plan.b), out)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from mesh.checks import whole_number
 from mesh.errors import InputError
 from planner.frontend import indexing, products  # noqa: F401 - they register the NumPy functions used here
 from planner.frontend.arrays import RECORDING, TracedArray, record, traced
-from planner.frontend.dtypes import BOOL, floating, promoted
+from planner.frontend.dtypes import BOOL, INT64, floating, promoted
 from planner.frontend.ufuncs import broadcast_shape, elementwise
 from strategy.graph import DType, Shape, is_float, widened
 
@@ -20,6 +21,7 @@ __all__ = [
     "dropout",
     "embedding",
     "erf",
+    "experts",
     "gelu",
     "layer_norm",
     "linear",
@@ -34,6 +36,8 @@ __all__ = [
     "softmax",
     "stop_gradient",
     "swiglu",
+    "top_k",
+    "top_values",
 ]
 
 Array = Any
@@ -208,6 +212,38 @@ def cross_entropy(logits: Array, labels: Array, *, ignore_index: int = -100, red
     if reduction == "none":
         return losses
     return losses.sum() if reduction == "sum" else losses.sum() / np.maximum(valid.sum(dtype=wide), 1)
+
+
+def _top(function: str, x: Array, k: int, dtype: DType) -> Array:
+    if not x.shape or not is_float(x.dtype):
+        raise _misfit(function, "floats x[..., n]", x)
+    k = whole_number(k, f"The k of nn.{function}", 1, x.shape[-1])
+    return _apply(function, [x], (*x.shape[:-1], k), dtype)
+
+
+def top_k(x: Array, k: int) -> Array:
+    """x[..., n] -> the indices [..., k] of the largest elements, largest first. NaN is largest; ties go in order."""
+    return _top("top_k", x, k, INT64)
+
+
+def top_values(x: Array, k: int) -> Array:
+    """The elements that `top_k` names."""
+    return _top("top_values", x, k, x.dtype)
+
+
+def experts(x: Array, gates: Array, ids: Array, gate: Array, up: Array, down: Array) -> Array:
+    """x[..., h], gates[..., k], ids[..., k] and the weights gate[e, f, h], up[e, f, h], down[e, h, f] -> [..., h].
+
+    Each token gets the sum over its choices of gates * down[id] @ swiglu(gate[id] @ x, up[id] @ x).
+    """
+    inputs = [x, gates, ids, gate, up, down]
+    fits = len(gate.shape) == 3 and gate.shape == up.shape and down.shape == tuple(gate.shape[i] for i in (0, 2, 1))
+    fits = fits and x.shape[-1:] == gate.shape[2:] and len(ids.shape) == len(x.shape) and gates.shape == ids.shape
+    if not fits or ids.shape[:-1] != x.shape[:-1] or ids.dtype.kind not in "iu":
+        raise _misfit(
+            "experts", "x[..., h], gates[..., k], integer ids[..., k] and [e, f, h], [e, f, h], [e, h, f]", *inputs
+        )
+    return _apply("experts", inputs, x.shape, floating(promoted(x, gate, up, down)))
 
 
 def relu(x: Array) -> Array:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mesh import ProcessMesh
 from mesh.shards import nested_piece
 from strategy.graph import DType, Shape
-from strategy.layout import Box, Layout
+from strategy.layout import Axes, Box, Layout
 from strategy.routes import Move
 from strategy.routine import Routine, Step
 from strategy.schedule import Pass, Task
@@ -62,6 +62,7 @@ class Call:
     routine: Routine
     step: Step
     sharding: Sharding
+    exchange_axes: Axes = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,6 +32,7 @@ class Value(NamedTuple):
     slot: int
     dims: Dims
     dtype: DType
+    routed: bool = False
 
     def astype(self, dtype: Any) -> Value:
         return self._replace(dtype=np.dtype(dtype))
@@ -40,6 +41,7 @@ class Value(NamedTuple):
 class Slot(NamedTuple):
     factors: tuple[int, ...]  # in stored order
     dtype: DType
+    routed: bool = False  # it holds the rows of one round of the rank's experts, in place of the rank's own tokens
 
 
 # Kernel attributes that depend on the shard, which the interpreter fills in for each rank.
@@ -126,7 +128,7 @@ class Emitter:
         self.steps: list[Step] = []
 
     def _new(self, like: Value) -> Value:
-        self.slots.append(Slot(sum(like.dims, ()), like.dtype))
+        self.slots.append(Slot(sum(like.dims, ()), like.dtype, like.routed))
         return like._replace(slot=len(self.slots) - 1)
 
     def call(self, kernel: str, inputs: Sequence[Value], like: Sequence[Value], /, **attributes: Any) -> list[Value]:

@@ -140,7 +140,13 @@ def factor_rule(graph: Graph, node: Node, signature: Signature) -> tuple[Rule, t
         viewed.append(tuple(tuple(at[position] for position in positions) for positions in axes))
     floats = [is_float(graph.tensors[tensor].dtype) for tensor, _ in terms]
     linear = tuple(tuple(group) for group in signature.linear if all(floats[term] for term in (*group, -1)))
-    return Rule(tuple(sizes), tuple(kinds), tuple(stored[:-1]), stored[-1], linear), tuple(viewed)
+    joint = tuple(
+        (factor, numbers[second, 0])
+        for first, second in signature.joint
+        for (label, _), factor in numbers.items()
+        if label == first and (second, 0) in numbers
+    )
+    return Rule(tuple(sizes), tuple(kinds), tuple(stored[:-1]), stored[-1], linear, joint), tuple(viewed)
 
 
 def _kind(signature: Signature, label: Label, depth: int) -> Kind:

@@ -9,12 +9,17 @@ from cuda_kernels.contraction import Contraction, contract
 from cuda_kernels.dtypes import DType, wide
 
 
-def einsum(a: NDArray[Any], b: NDArray[Any], *, subscripts: str, dtype: DType) -> NDArray[Any]:
+def einsum(
+    a: NDArray[Any], b: NDArray[Any], *, subscripts: str, dtype: DType, out: NDArray[Any] | None = None
+) -> NDArray[Any]:
+    """`out` is a C-contiguous array of the result's shape and dtype, to fill in place of a new one."""
     real = wide(a.dtype, dtype)
-    result: NDArray[Any] = contract(
-        np, _multiply, a.astype(real, copy=False), b.astype(real, copy=False), subscripts, real
-    )
-    return result.astype(dtype, copy=False)
+    a, b = a.astype(real, copy=False), b.astype(real, copy=False)
+    result: NDArray[Any] = contract(np, _multiply, a, b, subscripts, real, out if dtype == real else None)
+    if out is None or out is result:
+        return result.astype(dtype, copy=False)
+    out[...] = result
+    return out
 
 
 def _multiply(plan: Contraction, a: NDArray[Any], b: NDArray[Any], out: NDArray[Any]) -> None:

@@ -18,10 +18,10 @@ PADDING_PAYS_FROM = 256
 _COPY_THREADS, _COPY_ITEMS = 256, 8
 
 
-def einsum(a: Array, b: Array, *, subscripts: str, dtype: DType) -> Array:
+def einsum(a: Array, b: Array, *, subscripts: str, dtype: DType, out: Array | None = None) -> Array:
     if dtype == FLOAT64 != a.dtype:  # cuBLAS widens to float32 only
         a, b = a.astype(dtype), b.astype(dtype)
-    return contract(launch.array_module(), _multiply, a, b, subscripts, dtype)
+    return contract(launch.array_module(), _multiply, a, b, subscripts, dtype, out)
 
 
 def _multiply(plan: Contraction, a: Array, b: Array, out: Array) -> None:

@@ -10,9 +10,11 @@ from math import prod
 import numpy as np
 
 from mesh import GPU
+from planner.cost import experts
 from planner.cost.links import Numbers
 from planner.cost.prices import attention_seconds, matmul_seconds, streaming_seconds
 from strategy.graph import DType, Graph, widened
+from strategy.ops.experts import ROUTED_STEPS
 from strategy.routes import MoveKind
 from strategy.routine import EXCHANGE, Routine, Slot, Step, Value
 from strategy.storage import OPTIMIZER_MOMENTS
@@ -46,8 +48,10 @@ def _attention_work(routine: Routine, step: Step, sizes: Sequence[Numbers]) -> t
     return rows, 2 * rows * seen * (_count(keys[3], sizes) + _count(values[3], sizes))
 
 
-def step_seconds(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers]) -> Numbers:
-    """One kernel, where `sizes` are the local sizes of the rule's factors."""
+def step_seconds(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers], ranks: Numbers) -> Numbers:
+    """One kernel, where `sizes` are the local sizes of the rule's factors and `ranks` lie along its exchange axes."""
+    if step.kernel in ROUTED_STEPS:
+        return experts.seconds(gpu, step, experts.load_of(routine, sizes, ranks))
     if step.kernel in ("slice", EXCHANGE):  # a view, and a collective that is priced as one
         return 0.0
     if step.kernel == "einsum":
@@ -62,13 +66,26 @@ def step_seconds(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers
     return streaming_seconds(gpu, moved)
 
 
-def step_traffic(routine: Routine, step: Step, sizes: Sequence[Numbers]) -> list[tuple[MoveKind, Numbers]]:
+def step_traffic(
+    routine: Routine, step: Step, sizes: Sequence[Numbers], ranks: Numbers
+) -> list[tuple[MoveKind, Numbers]]:
     """The collectives that a step runs along the op's exchange axes, and the bytes of each."""
+    if step.kernel in ROUTED_STEPS:
+        return experts.traffic(step, experts.load_of(routine, sizes, ranks))
     return [(MoveKind.ALL_REDUCE, value_bytes(step.inputs[0], sizes))] if step.kernel == EXCHANGE else []
 
 
-def slot_bytes(slot: Slot, sizes: Sequence[Numbers]) -> Numbers:
-    return _count(slot.factors, sizes) * slot.dtype.itemsize
+def step_workspace(routine: Routine, step: Step, sizes: Sequence[Numbers], ranks: Numbers) -> Numbers:
+    """The bytes that a step needs while it runs, beyond its inputs and outputs."""
+    return experts.workspace_bytes(step, experts.load_of(routine, sizes, ranks)) if step.kernel in ROUTED_STEPS else 0.0
+
+
+def slot_bytes(routine: Routine, slot: Slot, sizes: Sequence[Numbers], ranks: Numbers) -> Numbers:
+    size = _count(slot.factors, sizes) * slot.dtype.itemsize
+    if slot.routed:
+        load = experts.load_of(routine, sizes, ranks)
+        return size / load.sent * load.taken
+    return size
 
 
 def useful_flops(routine: Routine) -> float:
@@ -79,6 +96,8 @@ def useful_flops(routine: Routine) -> float:
             total += 2 * float(prod(_product_shape(step, sizes)))
         elif step.kernel in ("attention", "attention_backward"):
             total += float(_attention_work(routine, step, sizes)[1]) * (1 if step.kernel == "attention" else 2)
+        elif step.kernel in ROUTED_STEPS:
+            total += float(experts.flops(step, experts.load_of(routine, sizes, 1)))
     return total
 
 

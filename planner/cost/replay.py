@@ -6,12 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 
-from planner.cost.kernels import OVERLAP_SLOWDOWN, optimizer_traffic, step_seconds
+from planner.cost.kernels import (
+    OVERLAP_SLOWDOWN,
+    optimizer_traffic,
+    slot_bytes,
+    step_seconds,
+    step_traffic,
+    step_workspace,
+)
 from planner.cost.prices import collective_seconds, streaming_seconds
 from planner.cost.site import Site
 from strategy import program as actions
 from strategy.graph import Shape
-from strategy.layout import extent
+from strategy.layout import Axes, extent
+from strategy.ops.experts import ROUTED_STEPS
 from strategy.plan import Plan
 from strategy.program import Buffer, Instruction, Phase, Place, Sharding
 from strategy.routes import MoveKind
@@ -79,12 +87,31 @@ class Replayer:
             collective_seconds(kind, size, link) + (streaming_seconds(self.site.gpu, 2 * packed) if packed else 0)
         )
 
+    def _ranks(self, axes: Axes) -> int:
+        return prod(self.site.shape[axis] for axis in axes)
+
+    def _dispatch_seconds(self, call: actions.Call) -> float:
+        """The all-to-alls inside a step of routed experts, which compute waits for."""
+        key = (call, call.exchange_axes)
+        if key not in self._prices:
+            link = self.site.link(call.exchange_axes)
+            moves = step_traffic(call.routine, call.step, self.shard(call.sharding), link.ranks)
+            self._prices[key] = float(sum(collective_seconds(kind, size, link) for kind, size in moves))
+        return self._prices[key]
+
+    def _size_routed(self, call: actions.Call, writes: tuple[Buffer, ...]) -> int:
+        """Notes the sizes of what a step of routed experts writes, and gives its workspace."""
+        routine, local = call.routine, (self.shard(call.sharding), self._ranks(call.exchange_axes))
+        for value, buffer in zip(call.step.outputs, writes, strict=True):
+            self._sizes[buffer] = round(float(slot_bytes(routine, routine.slots[value.slot], *local)))
+        return round(float(step_workspace(routine, call.step, *local)))
+
     def _price(self, instruction: Instruction) -> float:
         action, reads, writes, _ = instruction
         gpu, plan = self.site.gpu, self._plan
         match action:
-            case actions.Call(routine, step, sharding):
-                return float(step_seconds(gpu, routine, step, self.shard(sharding)))
+            case actions.Call(routine, step, sharding, axes):
+                return float(step_seconds(gpu, routine, step, self.shard(sharding), self._ranks(axes)))
             case actions.Reshard():
                 return self._reshard_seconds(action, instruction)
             case actions.Add() if reads:
@@ -134,7 +161,9 @@ class Replayer:
                         now = max(now, ready.get(buffer, 0.0))
                 now += seconds
                 timing.compute += 0.0 if isinstance(action, actions.Reshard) else seconds
-                if isinstance(action, actions.Weight):
+                if isinstance(action, actions.Call) and action.exchange_axes:
+                    now += self._dispatch_seconds(action)
+                elif isinstance(action, actions.Weight):
                     timing.first_use.setdefault(action.tensor, now)
                 elif isinstance(action, actions.Accumulate):
                     timing.gradient_done[action.tensor] = max(now, ready.get(reads[0], 0.0))
@@ -147,13 +176,16 @@ class Replayer:
         result = Footprint()
         for instruction, frees in zip(phase.instructions, phase.frees, strict=True):
             action, reads, writes, _ = instruction
+            workspace = 0
+            if isinstance(action, actions.Call) and action.step.kernel in ROUTED_STEPS:
+                workspace = self._size_routed(action, writes)
             if isinstance(action, actions.Weight):
                 self._stored_weights.add(writes[0])
             elif not isinstance(action, actions.Gradient):  # which names memory that is counted already
                 for buffer in writes:
                     result.kept += self.size(buffer)
             is_collective = isinstance(action, actions.Reshard) and not action.move.kind.is_local
-            level = result.kept + (self._packed_bytes(instruction) if is_collective else 0)
+            level = result.kept + (self._packed_bytes(instruction) if is_collective else workspace)
             if level + result.gradients > result.first_peak:
                 result.first_peak = level + result.gradients
             if level > result.peak:

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from cuda_kernels import Array, Backend, open_backend
+from cuda_kernels.transport import LocalTransport
 from mesh.errors import InputError
 from planner.frontend.arrays import on_device
+from planner.runtime import experts
+from planner.runtime.routing import Exchange
 from strategy.graph import DType, Shape, widened
 from strategy.ops.elementwise import FUNCTIONS
 
@@ -45,6 +48,12 @@ def _run(backend: Backend, op: str, arrays: list[Array], shape: Shape, dtype: DT
         return logsumexp - picked
     if op == "rotary":
         return kernels[op](arrays[0], *(table.astype(widened(table.dtype)) for table in arrays[1:]), inverse=False)
+    if op in ("top_values", "top_k"):
+        return kernels["top_k"](*arrays, k=shape[-1])[op == "top_k"]
+    if op == "experts":
+        x, *weights = (array.astype(dtype, copy=False) for array in (arrays[0], *arrays[3:]))
+        work = experts.forward(backend, Exchange((0,), 0, (0, len(weights[0]))), x, *arrays[1:3], *weights)
+        return LocalTransport({0: backend}).run({0: work})[0][0]
     values = [array.astype(dtype, copy=False) for array in arrays[:3]]
     if op == "softmax":
         return kernels[op](*values)

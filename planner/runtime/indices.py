@@ -35,7 +35,7 @@ class IndexCheck:
         for index, node in enumerate(graph.nodes):
             if node.op in _INDEXED and node.inputs[1].tensor in known:
                 self._checked.add(index)
-            if all(operand.tensor in known for operand in node.inputs):
+            if node.op != "experts" and all(operand.tensor in known for operand in node.inputs):
                 known.add(node.output)
         self._needed = {graph.nodes[index].inputs[1].tensor for index in self._checked}
         self._calls: dict[int, list[BoundCall | None]] = {}

@@ -14,10 +14,12 @@ from cuda_kernels import Array, Backend
 from cuda_kernels.transport import AllReduce, RankWork
 from planner.runtime.assembly import Assembly
 from planner.runtime.calls import BoundCall
+from planner.runtime.experts import BoundRoutedStep
 from planner.runtime.movement import BoundReshard, BoundTransfer, place_of
 from planner.runtime.state import RankState, Update, read_box
 from strategy import program as actions
 from strategy.graph import Graph
+from strategy.ops.experts import ROUTED_STEPS
 from strategy.program import Buffer, Instruction, Phase, Place, Program
 
 T = TypeVar("T")
@@ -80,7 +82,10 @@ class Interpreter:
         for instruction, frees in zip(phase.instructions, phase.frees, strict=True):
             action, reads, writes, node = instruction
             arrays: Sequence[Array] = [live[buffer] for buffer in reads]
-            if isinstance(action, actions.Call):
+            if isinstance(action, actions.Call) and action.step.kernel in ROUTED_STEPS:
+                where = (place, self._stage.mesh, self._rank, self._backend)
+                arrays = yield from self._bind((action, place.micro_batch), BoundRoutedStep, action, *where)(arrays)
+            elif isinstance(action, actions.Call):
                 call = self._bind((action, place.micro_batch), BoundCall, action, place, self._backend.kernels)
                 arrays = call(arrays, node)
             elif isinstance(action, _MOVES):

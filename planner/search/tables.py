@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from planner.cost.kernels import slot_bytes, step_seconds, step_traffic
+from planner.cost.kernels import slot_bytes, step_seconds, step_traffic, step_workspace
 from planner.search.columns import Columns, Floats, MinPlus, masks_where
 from planner.search.menus import Menu, Side, choices_of, states_of
 from planner.search.resharding import AxisStates, Payload, RouteTable, visited_states
@@ -72,20 +72,25 @@ class Tables:
         masks = masks_where(np.array(splits, dtype=bool).reshape(len(factors), len(choices), len(menu)))
         sizes = list(columns.shards(rule.sizes, batch, masks))
         exchanges = np.array([sum(1 << axis for axis in rule.exchange_axes(choice)) for choice in choices])
-        nothing = np.zeros((len(choices), len(columns)))
+        ranks, nothing = columns.ranks[exchanges], np.zeros((len(choices), len(columns)))
 
         def seconds(steps: tuple[Step, ...]) -> Floats:
             total = nothing
             for step in steps:
-                total = total + columns.priced(partial(step_seconds, routine=routine, step=step, sizes=sizes))
-                for kind, size in step_traffic(routine, step, sizes):
+                total = total + columns.priced(
+                    partial(step_seconds, routine=routine, step=step, sizes=sizes, ranks=ranks)
+                )
+                for kind, size in step_traffic(routine, step, sizes, ranks):
                     total = total + columns.collective(kind, size, exchanges)
             return total
 
-        slots = [nothing + slot_bytes(slot, sizes) for slot in routine.slots]
+        slots = [nothing + slot_bytes(routine, slot, sizes, ranks) for slot in routine.slots]
         working = {routine.output_gradient, *routine.gradients.values()} if routine.gradients else {routine.output}
         working |= set(range(routine.seed)) - routine.saved
-        scratch = sum((slots[slot] for slot in working), nothing).min(axis=0)
+        workspace = nothing
+        for step in routine.backward or routine.forward:
+            workspace = np.maximum(workspace, step_workspace(routine, step, sizes, ranks))
+        scratch = sum((slots[slot] for slot in working), workspace).min(axis=0)
         return OpPrices(seconds(routine.forward), seconds(routine.backward), slots, scratch)
 
     @_once

@@ -41,7 +41,7 @@ class PlacedRoutine:
 
     def _action(self, step: Step) -> Call | Reshard | None:
         if step.kernel != EXCHANGE:
-            return Call(self.routine, step, self._factors)
+            return Call(self.routine, step, self._factors, self._exchange_axes)
         move = Move(MoveKind.ALL_REDUCE, self._exchange_axes)
         return Reshard(move, step.attributes["how"]) if move.axes else None
 

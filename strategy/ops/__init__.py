@@ -3,6 +3,7 @@
 from strategy.ops.base import Op, Signature
 from strategy.ops.contractions import Einsum, Extreme, Sum
 from strategy.ops.elementwise import FUNCTIONS
+from strategy.ops.experts import Experts, TopK
 from strategy.ops.indexing import Concatenate, Embedding, Regroup, Slice
 from strategy.ops.layers import Attention, CrossEntropy, Dropout, Norm, Rotary, Softmax
 
@@ -22,6 +23,9 @@ OPS: dict[str, Op] = {
     "dropout": Dropout(),
     "attention": Attention(),
     "cross_entropy": CrossEntropy(),
+    "top_k": TopK(values=False),
+    "top_values": TopK(values=True),
+    "experts": Experts(),
 }
 
 __all__ = ["OPS", "Op", "Signature"]

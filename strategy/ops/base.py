@@ -28,6 +28,7 @@ class Signature:
     exchanged: Labels = ()  # reduced by a collective inside the op, so the output is complete
     contiguous: Labels = ()  # the kernel takes the shard's offset, so only the major factor can be split
     linear: Sequence[Sequence[int]] = ()  # groups of inputs through which partial sums pass together
+    joint: Sequence[tuple[Label, Label]] = ()  # an axis may split any factor of the first with the major of the second
 
 
 class Op(ABC):

@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from mesh.checks import whole_number
 from mesh.errors import InputError
 from planner.frontend.huggingface.rope import MAX_POSITIONS, Rope, read_rope
 from planner.frontend.huggingface.settings import Settings, one_of
 
 MAX_LAYERS = 2**12
-MAX_HEADS = MAX_HEAD_DIM = 2**14
+MAX_HEADS = MAX_HEAD_DIM = MAX_EXPERTS = 2**14
 MAX_WIDTH = 2**20
 MAX_VOCABULARY = 2**24
 
@@ -48,12 +49,22 @@ _HARMLESS = re.compile(
 )
 
 
+class Routing(NamedTuple):
+    """How a mixture of experts picks among them."""
+
+    experts: int
+    per_token: int
+    normalized: bool  # a token's gates add up to 1
+    balance_weight: float  # of the load-balancing loss
+
+
 class Layer(NamedTuple):
     """What may differ between the layers of one model."""
 
     mlp_width: int
     attention_scale: float
     window: int | None = None
+    routed: bool = False  # its MLP is a mixture of experts, each of `mlp_width`
 
 
 class Dropout(NamedTuple):
@@ -83,6 +94,7 @@ class Config:
     mlp_bias: bool = False
     qk_norm: bool = False
     pad_token: int | None = None  # looking it up gives its row of the embedding no gradient
+    routing: Routing | None = None
 
 
 def read_config(values: Mapping[str, Any]) -> Config:
@@ -127,10 +139,20 @@ def _gpt2(settings: Settings) -> Config:
 
 
 def _rotary_family(
-    settings: Settings, *, vocabulary: int, mlp_width: int, context: int, kv_heads: int = 0, head_dim: int = 0
+    settings: Settings,
+    *,
+    vocabulary: int,
+    mlp_width: int,
+    context: int,
+    kv_heads: int = 0,
+    head_dim: int = 0,
+    width: int = 4096,
+    depth: int = 32,
+    eps: float = 1e-6,
+    theta: float = 1e4,
 ) -> Config:
     """What the descendants of Llama share. The keywords are a family's defaults; 0 derives one from the heads."""
-    width = settings.whole("hidden_size", 4096, most=MAX_WIDTH)
+    width = settings.whole("hidden_size", width, most=MAX_WIDTH)
     heads = settings.whole("num_attention_heads", 32, most=MAX_HEADS)
     if not kv_heads or settings.is_null("num_key_value_heads"):
         kv_heads = heads
@@ -151,14 +173,14 @@ def _rotary_family(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        layers=(layer,) * settings.whole("num_hidden_layers", 32, most=MAX_LAYERS),
+        layers=(layer,) * settings.whole("num_hidden_layers", depth, most=MAX_LAYERS),
         context=context,
         activation=_ACTIVATIONS[settings.choice("hidden_act", _ACTIVATIONS, "silu")],
-        norm_eps=settings.real("rms_norm_eps", 1e-6, least=0, most=1),
+        norm_eps=settings.real("rms_norm_eps", eps, least=0, most=1),
         tied=settings.flag("tie_word_embeddings", False),
         dropout=Dropout(attention=_rate(settings, "attention_dropout", 0.0)),
         initializer_range=settings.real("initializer_range", 0.02, least=0, most=1),
-        rope=read_rope(settings, head_dim, context),
+        rope=read_rope(settings, head_dim, context, theta),
         pad_token=pad_token,
     )
 
@@ -192,6 +214,57 @@ def _qwen2(settings: Settings) -> Config:
 def _qwen3(settings: Settings) -> Config:
     bias = settings.flag("attention_bias", False)
     return replace(_qwen(settings, head_dim=128), qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
+def _mixtral(settings: Settings) -> Config:
+    settings.require(attention_bias=False, mlp_bias=False, norm_topk_prob=True)
+    config = _rotary_family(
+        settings, vocabulary=32_000, mlp_width=14_336, context=131_072, kv_heads=8, eps=1e-5, theta=1e6
+    )
+    window = settings.whole("sliding_window", most=MAX_POSITIONS) if settings.has("sliding_window") else None
+    layers = tuple(layer._replace(window=window, routed=True) for layer in config.layers)
+    return replace(config, layers=layers, routing=_routing(settings, config, experts=8, per_token=2, normalized=True))
+
+
+def _qwen3_moe(settings: Settings) -> Config:
+    settings.require(mlp_bias=False)
+    config = _rotary_family(
+        settings, vocabulary=151_936, mlp_width=6144, context=32_768, kv_heads=4, width=2048, depth=24
+    )
+    settings.get("max_window_layers")  # Published configs have it, but this family gives all its layers the window.
+    window = None
+    if not settings.is_null("sliding_window") and settings.flag("use_sliding_window", False):
+        window = settings.whole("sliding_window", 4096, most=MAX_POSITIONS)
+    expert_width = settings.whole("moe_intermediate_size", 768, most=4 * MAX_WIDTH)
+    step, dense = settings.whole("decoder_sparse_step", 1, most=MAX_LAYERS), settings.get("mlp_only_layers", [])
+    if not isinstance(dense, list):
+        raise InputError(f"mlp_only_layers must be a list of layer numbers, not {dense!r:.80}.")
+    dense = {whole_number(index, "An entry of mlp_only_layers", 0, MAX_LAYERS) for index in dense}
+    plain = config.layers[0]._replace(window=window)
+    routed = plain._replace(mlp_width=expert_width, routed=True)
+    layers = tuple(plain if index in dense or (index + 1) % step else routed for index in range(len(config.layers)))
+    routing = _routing(settings, config, experts=128, per_token=8, normalized=settings.flag("norm_topk_prob", False))
+    bias = settings.flag("attention_bias", False)
+    return replace(config, layers=layers, routing=routing, qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
+def _routing(settings: Settings, config: Config, *, experts: int, per_token: int, normalized: bool) -> Routing:
+    settings.require(router_jitter_noise=0)
+    if config.activation != "silu":
+        settings.require(hidden_act="silu")
+    counts = {
+        settings.whole(key, most=MAX_EXPERTS) for key in ("num_local_experts", "num_experts") if settings.has(key)
+    }
+    if len(counts) > 1:
+        raise InputError("num_local_experts and num_experts name one setting, but they differ. Keep one of them.")
+    experts = max(counts, default=experts)
+    weight = settings.real("router_aux_loss_coef", 0.001, least=0, most=1000)
+    return Routing(
+        experts,
+        settings.whole("num_experts_per_tok", per_token, most=experts),
+        normalized,
+        weight if settings.flag("output_router_logits", False) else 0.0,
+    )
 
 
 def _with_windows(settings: Settings, config: Config, *, enabled: bool, first_layer: int) -> Config:
@@ -228,6 +301,8 @@ _FAMILIES: dict[str, tuple[str, Callable[[Settings], Config]]] = {
     "gpt2": ("GPT2LMHeadModel", _gpt2),
     "llama": ("LlamaForCausalLM", _llama),
     "mistral": ("MistralForCausalLM", _mistral),
+    "mixtral": ("MixtralForCausalLM", _mixtral),
     "qwen2": ("Qwen2ForCausalLM", _qwen2),
     "qwen3": ("Qwen3ForCausalLM", _qwen3),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _qwen3_moe),
 }

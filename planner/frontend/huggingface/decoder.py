@@ -9,8 +9,8 @@ import numpy as np
 
 from planner import nn
 from planner.frontend.arrays import traced
-from planner.frontend.huggingface.config import Config, Layer
-from planner.frontend.huggingface.parameters import HEAD, POSITION_TABLE, names_of
+from planner.frontend.huggingface.config import Config, Layer, Routing
+from planner.frontend.huggingface.parameters import EXPERT_STACKS, EXPERTS, HEAD, POSITION_TABLE, ROUTER, names_of
 from planner.frontend.huggingface.rope import Rope
 
 Array: TypeAlias = Any
@@ -35,12 +35,16 @@ def decode(config: Config, params: Mapping[str, Array], batch: Mapping[str, Arra
         left_padding = np.min(np.where(real, positions, tokens.shape[1]), axis=1, keepdims=True)
         positions = np.maximum(positions - left_padding, 0)
     tables = _rotary_tables(config.rope, positions) if config.rope else ()
-    logits = _Decoder(config, params, real, tables).logits(tokens, positions)
+    usage = _Usage()
+    logits = _Decoder(config, params, real, tables, usage).logits(tokens, positions)
     if "labels" not in batch:
         return {"logits": logits}
     with nn.scope("loss"):
         labels = batch["labels"] if real is None else np.where(real, batch["labels"], IGNORED)
-        return {"loss": nn.cross_entropy(logits, labels, ignore_index=IGNORED)}
+        loss = nn.cross_entropy(logits, labels, ignore_index=IGNORED)
+        if config.routing and usage.layers:
+            loss = loss + config.routing.balance_weight * usage.imbalance(real)
+        return {"loss": loss}
 
 
 def _rotary_tables(rope: Rope, positions: Array) -> tuple[Array, ...]:
@@ -51,11 +55,36 @@ def _rotary_tables(rope: Rope, positions: Array) -> tuple[Array, ...]:
 
 
 @dataclass
+class _Usage:
+    """What the load-balancing loss needs of the routers so far. The sums run along with the layers."""
+
+    layers: int = 0
+    counts: Array = None  # [experts]: how often each was chosen
+    probabilities: Array = None  # [batch, seq, experts]: kept by token, so that narrow floats lose little
+
+    def add(self, probabilities: Array, ids: Array, real: Array | None) -> None:
+        chosen = ids[..., None] == traced(np.arange(probabilities.shape[-1]))
+        counts = (chosen if real is None else chosen & real[..., None, None]).sum((0, 1, 2))
+        self.counts = self.counts + counts if self.layers else counts
+        self.probabilities = self.probabilities + probabilities if self.layers else probabilities
+        self.layers += 1
+
+    def imbalance(self, real: Array | None) -> Array:
+        """The number of experts times the sum, over them, of choices per token times mean probability."""
+        batch, seq, experts = self.probabilities.shape
+        real = np.broadcast_to(traced(True), (batch, seq)) if real is None else real
+        rows = np.maximum(real.sum(), 1) * self.layers
+        by_token = (self.probabilities * (self.counts / rows).astype(np.float32)).sum(-1)
+        return np.where(real, by_token, 0).sum() * (experts / rows).astype(np.float32)
+
+
+@dataclass
 class _Decoder:
     config: Config
     params: Mapping[str, Array]
     key_mask: Array | None
     rotary_tables: tuple[Array, ...]
+    usage: _Usage
     prefix: str = ""
 
     def logits(self, tokens: Array, positions: Array) -> Array:
@@ -73,7 +102,7 @@ class _Decoder:
             for index, layer in enumerate(self.config.layers):
                 with self.module(f"{names.layers}.{index}"):
                     x = x + self.attention(names.attention, self.norm(names.attention_norm, x), layer)
-                    x = x + self.mlp("mlp", self.norm(names.mlp_norm, x))
+                    x = x + self.mlp("mlp", self.norm(names.mlp_norm, x), layer)
             x = self.norm(names.final_norm, x)
         with self.module(HEAD):
             return nn.linear(x, table if self.config.tied else self.weight)
@@ -103,15 +132,29 @@ class _Decoder:
             y = self.linear("c_proj" if config.gpt2 else "o_proj", mixed.reshape(*rows, -1))
             return nn.dropout(y, config.dropout.residual)
 
-    def mlp(self, name: str, x: Array) -> Array:
+    def mlp(self, name: str, x: Array, layer: Layer) -> Array:
         activate = _ACTIVATIONS[self.config.activation]
         with self.module(name):
-            if self.config.gpt2:
+            if self.config.routing and layer.routed:
+                y = self.mixture(x, self.config.routing)
+            elif self.config.gpt2:
                 y = self.linear("c_proj", activate(self.linear("c_fc", x)))
             else:
                 gate, up = self.linear("gate_proj", x), self.linear("up_proj", x)
                 y = self.linear("down_proj", nn.swiglu(gate, up) if activate is nn.silu else activate(gate) * up)
             return nn.dropout(y, self.config.dropout.residual)
+
+    def mixture(self, x: Array, routing: Routing) -> Array:
+        logits = self.linear(ROUTER, x)
+        probabilities = nn.softmax(logits)
+        scores = logits if routing.normalized else probabilities
+        ids, gates = nn.top_k(scores, routing.per_token), nn.top_values(scores, routing.per_token)
+        if routing.normalized:
+            gates = nn.softmax(gates)
+        if routing.balance_weight:
+            self.usage.add(probabilities, ids, self.key_mask)
+        with self.module(EXPERTS):
+            return nn.experts(x, gates, ids, *(self.params[self.prefix + stack] for stack in EXPERT_STACKS))
 
     def linear(self, name: str, x: Array) -> Array:
         with self.module(name):

@@ -9,6 +9,8 @@ Shapes = dict[str, Shape]
 
 HEAD = "lm_head"
 POSITION_TABLE = "wpe"
+ROUTER, EXPERTS = "gate", "experts"
+EXPERT_STACKS = ("gate_proj", "up_proj", "down_proj")  # each holds that matrix of all the experts of a layer
 
 
 class Names(NamedTuple):
@@ -50,7 +52,7 @@ def _layer(config: Config, layer: Layer) -> Shapes:
         **_norm(config, names.attention_norm, config.width),
         **_within(names.attention, _attention(config)),
         **_norm(config, names.mlp_norm, config.width),
-        **_within("mlp", _mlp(config, layer.mlp_width)),
+        **_within("mlp", _mlp(config, layer)),
     }
 
 
@@ -66,7 +68,13 @@ def _attention(config: Config) -> Shapes:
     return shapes | _linear("o_proj", queries, width, config.output_bias)
 
 
-def _mlp(config: Config, inner: int) -> Shapes:
+def _mlp(config: Config, layer: Layer) -> Shapes:
+    inner = layer.mlp_width
+    if config.routing and layer.routed:
+        count = config.routing.experts
+        shapes = (count, inner, config.width), (count, inner, config.width), (count, config.width, inner)
+        stacks: Shapes = dict(zip(EXPERT_STACKS, shapes, strict=True))
+        return _linear(ROUTER, config.width, count, bias=False) | _within(EXPERTS, stacks)
     if config.gpt2:
         return _conv1d("c_fc", config.width, inner) | _conv1d("c_proj", inner, config.width)
     return {

@@ -32,6 +32,14 @@ _LLAMA_3_2: dict[str, Any] = {
         "original_max_position_embeddings": 8192,
     },
 }
+_MIXTRAL: dict[str, Any] = {"num_local_experts": 8, "num_experts_per_tok": 2}
+_QWEN3_A3B: dict[str, Any] = {
+    "head_dim": 128,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "gpt2": _gpt(12, 768, 12, 50_257, 1024),
@@ -44,5 +52,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mistral-7b": _rotary("mistral", 32, 4096, 14_336, 32, 8, 32_000, 32_768, eps=1e-5, theta=1e4, sliding_window=4096),
     "qwen2.5-7b": _rotary("qwen2", 28, 3584, 18_944, 28, 4, 152_064, 131_072, eps=1e-6, theta=1e6),
     "qwen3-8b": _rotary("qwen3", 36, 4096, 12_288, 32, 8, 151_936, 40_960, eps=1e-6, theta=1e6),
+    "mixtral-8x7b": _rotary("mixtral", 32, 4096, 14_336, 32, 8, 32_000, 32_768, eps=1e-5, theta=1e6, **_MIXTRAL),
+    "qwen3-30b-a3b": _rotary("qwen3_moe", 48, 2048, 6144, 32, 4, 151_936, 40_960, eps=1e-6, theta=1e6, **_QWEN3_A3B),
+    "tiny-moe": _rotary("mixtral", 2, 64, 96, 4, 2, 256, 128, eps=1e-5, theta=1e4, **_MIXTRAL),
     "tiny": _rotary("llama", 2, 64, 192, 4, 2, 256, 128, eps=1e-5, theta=1e4),
 }

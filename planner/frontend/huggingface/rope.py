@@ -29,7 +29,7 @@ class _Unscaled(NamedTuple):
     trained_context: int
 
 
-def read_rope(settings: Settings, head_dim: int, context: int) -> Rope:
+def read_rope(settings: Settings, head_dim: int, context: int, default_theta: float) -> Rope:
     if head_dim % 2:
         raise InputError(f"head_dim is {head_dim}, but rotary embeddings turn pairs of dimensions. Make it even.")
     old, new = settings.get("rope_scaling"), settings.get("rope_parameters")
@@ -41,7 +41,7 @@ def read_rope(settings: Settings, head_dim: int, context: int) -> Rope:
         level.require(partial_rotary_factor=1)
 
     # Where both levels hold a key, the precedence is that of `transformers`.
-    theta = rope.real("rope_theta", settings.real("rope_theta", 10_000, least=2, most=1e15), least=2, most=1e15)
+    theta = rope.real("rope_theta", settings.real("rope_theta", default_theta, least=2, most=1e15), least=2, most=1e15)
     trained_key = "original_max_position_embeddings"
     trained_context = rope.whole(trained_key, context, most=MAX_POSITIONS)
     trained_context = settings.whole(trained_key, trained_context, most=MAX_POSITIONS)

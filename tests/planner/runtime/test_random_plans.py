@@ -16,6 +16,7 @@ from strategy.graph import is_float
 from strategy.layout import extent
 from strategy.lowering import lower
 from strategy.ops import OPS
+from strategy.ops.experts import ROUTED_STEPS
 from strategy.program import Reshard
 from strategy.recompute import Recompute
 from strategy.routes import MoveKind
@@ -166,9 +167,9 @@ def test_every_op_has_a_rule_a_gradient_and_kernels(op):
     assert any(routine.rule.splittable for routine in routines)
     if op in WITHOUT_GRADIENT:
         assert not OPS[op].derivatives
-    else:
+    elif op != "top_k":  # which gives integers
         assert any(routine.gradients and is_float(routine.slots[routine.output].dtype) for routine in routines)
     kernels = {step.kernel for routine in routines for step in routine.forward + routine.backward} - {EXCHANGE}
     assert kernels
     for backend in (open_backend("cpu"), *emulated_backends(1)):
-        assert kernels <= backend.kernels.keys()
+        assert kernels <= {*backend.kernels, *ROUTED_STEPS}
