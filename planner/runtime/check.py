@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from math import inf, isfinite, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
+from mesh.errors import InputError
 from planner.runtime.assembly import HostArray
 from planner.runtime.trainer import Trainer
 from strategy.graph import Graph, is_float
@@ -44,27 +47,38 @@ class Verdict(NamedTuple):
 
 def check(plan: Plan, params: Any, batches: Iterable[Any], **settings: Any) -> Verdict:
     """Runs the batches under the plan, then on one rank. `settings` are those of `Trainer`."""
-    batches = list(batches)
-    runs = [record(Trainer(one, params, **settings), batches) for one in (plan, reference_plan(plan))]
-    return compare(plan.graph, *runs)
+    listed = [] if isinstance(batches, Mapping) else list(batches)
+    if not listed:
+        raise InputError("check needs a list of one or more batches, such as [batch].")
+    found, expected = (
+        record(Trainer(one, params, **settings), listed.__getitem__, len(listed))
+        for one in (plan, reference_plan(plan))
+    )
+    return compare(plan.graph, found, expected)
 
 
 def reference_plan(plan: Plan) -> Plan:
     return unsharded_plan(plan.graph, plan.optimizer)
 
 
-def record(trainer: Trainer, batches: Iterable[Any], with_tensors: bool = True) -> Record:
-    """Makes a step for each batch."""
+def record(
+    trainer: Trainer, batches: Callable[[int], Any], steps: int, with_tensors: bool = True, progress: str | None = None
+) -> Record:
+    """Makes the steps, each on `batches(step)`. `progress` is the label of a bar on standard error."""
     is_training = bool(trainer.plan.graph.trainable)
     losses, tensors = [], {}
-    for step, batch in enumerate(batches):
-        if with_tensors and not step:
-            outputs, gradients = trainer.outputs_and_gradients(batch)
-            tensors = gradients if is_training else outputs
-        elif not is_training:
-            trainer.forward(batch)
-        if is_training:
-            losses.append(trainer.step(batch))
+    interval = 0.1 if sys.stderr and sys.stderr.isatty() else 5  # in a log, each redrawing is a line
+    with tqdm(range(steps), desc=progress, unit="step", disable=progress is None, mininterval=interval) as bar:
+        for step in bar:
+            batch = batches(step)
+            if with_tensors and not step:
+                outputs, gradients = trainer.outputs_and_gradients(batch)
+                tensors = gradients if is_training else outputs
+            elif not is_training:
+                trainer.forward(batch)
+            if is_training:
+                losses.append(trainer.step(batch))
+                bar.set_postfix_str(f"loss {losses[-1]:.4f}", refresh=False)
     return Record(losses, tensors)
 
 
@@ -75,8 +89,8 @@ def compare(graph: Graph, run: Record, reference: Record) -> Verdict:
     ]
     errors = relative_errors(*losses)
     errors |= {f"the {kind} {name}": error for name, error in relative_errors(run.tensors, reference.tensors).items()}
-    worst = max(errors, key=errors.__getitem__, default="nothing, since no step was made")
-    return Verdict(errors.get(worst, inf), worst, error_limit(graph))
+    worst = max(errors, key=errors.__getitem__)
+    return Verdict(errors[worst], worst, error_limit(graph))
 
 
 def error_limit(graph: Graph) -> float:

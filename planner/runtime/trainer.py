@@ -107,7 +107,7 @@ class Trainer:
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self._lr = real_number(value, "The learning rate", 0, _LARGEST)
+        self._lr = checked_lr(value)
 
     def step(self, batch: Any) -> float:
         """One update. Returns the batch's loss before it."""
@@ -196,6 +196,10 @@ class Trainer:
 def _by_name(graph: Graph, weights: Mapping[int, Assembly]) -> dict[str, HostArray]:
     arrays = {index: assembly.whole().reshape(graph.tensors[index].shape) for index, assembly in weights.items()}
     return {name: arrays[index] for name, index in graph.parameters.items() if index in arrays}
+
+
+def checked_lr(lr: float) -> float:
+    return real_number(lr, "The learning rate", 0, _LARGEST)
 
 
 def _checked_betas(betas: Any) -> tuple[float, float]:

@@ -7,6 +7,7 @@ import pytest
 
 import support.cublas  # noqa: F401 - gives the emulator its matrix products
 from planner.runtime.check import relative_errors
+from planner.runtime.state import RankState
 from planner.runtime.trainer import Trainer
 from strategy.unsharded import unsharded_plan
 
@@ -27,7 +28,8 @@ def trainer_on(open_backends, plan, params, **settings):
 
 def assert_close(found, expected, limit=1e-4):
     """Compares arrays by name, with the measure of `--check`."""
-    assert {name: error for name, error in relative_errors(found, expected).items() if error > limit} == {}
+    errors = {name: error for name, error in relative_errors(found, expected).items() if error > limit}
+    assert not errors, f"Relative errors above {limit}: {errors}"
 
 
 def assert_same_results(open_backends, plan, params, batch, limit=1e-4):
@@ -55,3 +57,14 @@ def assert_copies_are_equal(trainer):
                         part = whole[(*(slice(*bounds) for bounds in state.box(weight, layout)), ...)]
                         assert (np.isnan(part) | (part == shard)).all(), (plan.graph.tensors[weight].name, kind, rank)
                         part[...] = shard
+
+
+def plant_doubled_gradient(monkeypatch, weight):
+    """Makes every plan with several ranks count one weight's gradient twice, as a reduction too many would."""
+    accumulate = RankState.accumulate
+
+    def doubling(state, tensor, term, owned):
+        is_planted = tensor == state._graph.parameters[weight] and max(state._place.mesh_shape) > 1
+        accumulate(state, tensor, term + term if is_planted else term, owned)
+
+    monkeypatch.setattr(RankState, "accumulate", doubling)

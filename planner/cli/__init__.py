@@ -1,0 +1,71 @@
+"""The `meshplan` command. Nothing heavy is imported until the arguments are parsed."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from enum import IntEnum
+from importlib import import_module
+
+from planner.cli.arguments import build_parser
+
+
+class Status(IntEnum):
+    DONE = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    DOES_NOT_FIT = 3
+    # What a shell reports for SIGINT and SIGPIPE.
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+class CommandFailedError(Exception):
+    """A run or a check failed, through no fault in the input."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's name may not suit the terminal's encoding
+    try:
+        try:
+            return _dispatch(argv)
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _report("interrupted", Status.INTERRUPTED)
+    except BrokenPipeError:
+        _discard_output()
+        return Status.PIPE_CLOSED
+    except OSError as error:
+        _discard_output()
+        return _report(error, Status.FAILED)
+
+
+def _dispatch(argv: Sequence[str] | None) -> Status:
+    arguments = build_parser().parse_args(argv)
+    from mesh.errors import DoesNotFitError, InputError
+
+    module = import_module(f"planner.cli.{'running' if arguments.command == 'run' else 'planning'}")
+    try:
+        getattr(module, arguments.command)(arguments)
+    except DoesNotFitError as error:
+        return _report(error, Status.DOES_NOT_FIT)
+    except InputError as error:
+        return _report(error, Status.BAD_INPUT)
+    except CommandFailedError as error:
+        return _report(error, Status.FAILED)
+    except MemoryError:
+        return _report("this machine ran out of memory.", Status.FAILED)
+    return Status.DONE
+
+
+def _report(message: object, status: Status) -> Status:
+    print(f"meshplan: {message}", file=sys.stderr)
+    return status
+
+
+def _discard_output() -> None:
+    """Or Python would try to write it again as it exits, and print that failure."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

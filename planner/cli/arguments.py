@@ -1,0 +1,102 @@
+"""The command line's grammar. The library checks the values, so that both give the same messages."""
+
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from typing import Any
+
+# The keywords of `planner.plan` that constrain a plan, with each one's flag as `add_argument` takes it.
+_COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
+RECIPE_FLAGS: dict[str, dict[str, Any]] = {
+    "dp": {**_COUNT, "help": "data parallelism: ways to split the batch"},
+    "tp": {**_COUNT, "help": "tensor parallelism: ways to split the weights"},
+    "pp": {**_COUNT, "help": "pipeline stages"},
+    "cp": {**_COUNT, "help": "context parallelism: ways to split the sequence"},
+    "ep": {**_COUNT, "help": "expert parallelism: ways to split the experts"},
+    "zero": {"type": int, "choices": range(4), "help": "shard the optimizer state (1), gradients (2) and weights (3)"},
+    "micro_batch": {**_COUNT, "help": "sequences that one data-parallel rank runs at once"},
+    "virtual_stages": {**_COUNT, "help": "chunks of layers on each stage, which interleave"},
+    "sequence_parallel": {"action": BooleanOptionalAction, "help": "split norms and residuals along the sequence"},
+    "recompute": {"choices": ("none", "selective", "full"), "help": "what the backward pass computes again"},
+    "schedule": {"choices": ("gpipe", "1f1b", "interleaved", "zero-bubble"), "help": "the pipeline's schedule"},
+}
+PRETRAINED_LR, FRESH_LR = 1e-5, 1e-3
+
+_CLUSTER = "8xh100, 4x8xa100-80gb (nodes x devices), 2x8xh100+2x8xa100-80gb, a TOML file, or local"
+_SEARCHED = "Each flag given is a constraint, and the rest is searched."
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="meshplan",
+        description="Plans how to split a model over a GPU cluster, and trains it under that plan.",
+        epilog="Exit status: 0 done; 1 a run or a check failed; 2 bad input; 3 the model cannot fit. "
+        "To start: meshplan plan llama-3-8b --cluster 8xh100 --batch 64 --seq 8192",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, usage: str) -> ArgumentParser:
+        description, usage = f"{purpose.capitalize()}.", f"meshplan {name} {usage} [options]"
+        one = commands.add_parser(name, help=purpose, description=description, usage=usage, allow_abbrev=False)
+        one.prog = f"meshplan {name}"
+        one.add_argument("--json", action="store_true", help="print one JSON value and nothing else")
+        return one
+
+    job = "MODEL --cluster SPEC --batch N"
+    plan = command("plan", "search for the fastest plan that fits", job)
+    _add_job(plan, _SEARCHED)
+    estimate = command("estimate", "predict the step time and memory of one recipe", job)
+    _add_job(estimate, "Flags left out are 1, 0 or off, and --dp takes the remaining devices.", searches=False)
+    for one in (plan, estimate):
+        one.add_argument("-o", "--output", metavar="FILE", help="save the plan")
+    run = command("run", "train under a plan, with all of its ranks in this process", f"{job} --steps N")
+    _add_job(run, _SEARCHED, needs_cluster=False)
+    _add_training(run)
+    command("show", "print a saved plan", "FILE").add_argument("file", metavar="FILE", help="as saved with -o")
+    return parser
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _add_job(parser: ArgumentParser, recipe_help: str, searches: bool = True, needs_cluster: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a preset, or a Hugging Face config file, folder or hub id")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="where to search and run")
+
+    job = parser.add_argument_group("job").add_argument
+    job("--batch", **_COUNT, required=True, help="sequences in the global batch")
+    job("--seq", **_COUNT, help="tokens in a sequence (default: the model's context, at most 4096)")
+    job("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16, with float32 master weights")
+    job("--optimizer", choices=("adamw", "momentum", "sgd"), help="default: adamw")
+    job("--forward-only", action="store_true", help="inference: no gradients and no optimizer")
+    job("--trainable", action="append", metavar="GLOB", help="train only the weights that match; may be repeated")
+    job("--lora-rank", **_COUNT, help="train low-rank adapters, and freeze the rest")
+
+    cluster = parser.add_argument_group("cluster").add_argument
+    cluster("--cluster", metavar="SPEC", required=needs_cluster, help=_CLUSTER)
+    cluster("--internode-gbps", type=float, metavar="N", help="each node's network, in Gbit/s")
+    cluster("--memory", metavar="SIZE", help="each device's capacity, such as 60GiB")
+
+    recipe = parser.add_argument_group("recipe", recipe_help).add_argument
+    for name, settings in RECIPE_FLAGS.items():
+        recipe(flag(name), **settings)
+    if searches:
+        recipe("--stage-map", type=_counts, metavar="N,N,...", help="the number of devices in each stage")
+        recipe("--seconds", type=float, metavar="N", help="stop the search then, with the best plan so far")
+
+
+def _add_training(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("training").add_argument
+    add("--steps", **_COUNT, required=True, help="how many batches to run")
+    add("--plan", metavar="FILE", help="run this saved plan; --cluster may then be left out")
+    add("--text", metavar="FILE", help="UTF-8 text to train on (default: seeded random tokens)")
+    add("--check", action="store_true", help="compare the losses and the first gradients with one unsharded rank's")
+    add("--lr", type=float, metavar="X", help=f"default: {PRETRAINED_LR:g} from pretrained weights, else {FRESH_LR:g}")
+    add("--seed", **_COUNT, default=0, help="of random weights, random tokens and dropout (default: 0)")
+
+
+def _counts(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise ArgumentTypeError(f"expected whole numbers with commas between them, such as 4,4, not {text!r}") from None

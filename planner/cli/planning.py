@@ -1,0 +1,68 @@
+"""`meshplan plan`, `estimate` and `show`."""
+
+import json
+import sys
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+import planner
+from mesh import Cluster
+from planner.cli.arguments import RECIPE_FLAGS
+from strategy.graph import Graph
+from strategy.plan import Plan
+
+if TYPE_CHECKING:
+    from planner.frontend.models import Model
+
+SEARCH_FLAGS = (*RECIPE_FLAGS, "stage_map", "seconds")
+
+
+def plan(arguments: Namespace) -> None:
+    cluster = cluster_of(arguments)
+    graph = graph_of(planner.open_model(arguments.model), arguments)
+    _deliver(planner.plan(graph, cluster, **options_of(arguments)), arguments)
+
+
+def estimate(arguments: Namespace) -> None:
+    cluster = cluster_of(arguments)
+    graph = graph_of(planner.open_model(arguments.model), arguments)
+    _deliver(planner.estimate(graph, cluster, **options_of(arguments)), arguments)
+
+
+def show(arguments: Namespace) -> None:
+    _print(Plan.load(arguments.file), arguments)
+
+
+def cluster_of(arguments: Namespace, default: Cluster | None = None) -> Cluster:
+    spec = default if arguments.cluster is None and default else arguments.cluster
+    return Cluster.parse(spec, internode_gbps=arguments.internode_gbps, memory=arguments.memory)
+
+
+def graph_of(model: "Model", arguments: Namespace) -> Graph:
+    return model.graph(**given(arguments, "batch", "seq", "dtype", "forward_only", "trainable", "lora_rank"))
+
+
+def options_of(arguments: Namespace) -> dict[str, Any]:
+    return given(arguments, *SEARCH_FLAGS, "optimizer", "device")
+
+
+def given(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in names and value is not None}
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def _deliver(found: Plan, arguments: Namespace) -> None:
+    if arguments.output is not None:
+        found.save(arguments.output)
+        print(f"Saved the plan to {arguments.output}", file=sys.stderr)
+    _print(found, arguments)
+
+
+def _print(found: Plan, arguments: Namespace) -> None:
+    if arguments.json:
+        print_json(found.to_dict())
+    else:
+        print(found)

@@ -1,0 +1,127 @@
+"""`meshplan run`."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from math import isfinite
+from time import monotonic
+from typing import Any
+
+import planner
+from cuda_kernels import Backend
+from mesh.checks import whole_number
+from mesh.errors import DoesNotFitError, InputError
+from planner.cli import CommandFailedError
+from planner.cli.arguments import FRESH_LR, PRETRAINED_LR, flag
+from planner.cli.planning import SEARCH_FLAGS, cluster_of, given, graph_of, options_of, print_json
+from planner.runtime.check import Record, Verdict, compare, record, reference_plan
+from planner.runtime.hosting import deal_ranks, require_room
+from planner.runtime.trainer import Trainer, TrainingError, checked_lr
+from strategy.plan import Plan
+from strategy.summary.text import counted, seconds_text
+
+_SHOWN_LOSSES = 20
+
+
+def run(arguments: Namespace) -> None:
+    steps, seed = whole_number(arguments.steps, "--steps", 1), whole_number(arguments.seed, "--seed", 0)
+    lr = None if arguments.lr is None else checked_lr(arguments.lr)
+    if arguments.plan is None and arguments.cluster is None:
+        raise InputError("Give a cluster to plan for with --cluster, or a saved plan with --plan.")
+    saved = None if arguments.plan is None else _saved_plan(arguments)
+    cluster = saved.cluster if saved else cluster_of(arguments)
+    model = planner.open_model(arguments.model)
+    graph = graph_of(model, arguments)
+    if saved:
+        saved.require_graph(graph)
+    batches = model.batches(graph, text=arguments.text, seed=seed)
+    plan = saved or planner.plan(graph, cluster, **options_of(arguments))
+
+    # Whatever can refuse the run comes before the weights, which may be a long download.
+    backends = deal_ranks(plan, arguments.device)
+    require_room(plan, backends)
+    reference = _checked_reference(plan, arguments.device) if arguments.check else None
+    params = model.weights(graph, seed)
+    if lr is None:
+        lr = PRETRAINED_LR if model.pretrained else FRESH_LR
+    print(plan, end="\n\n", file=sys.stderr if arguments.json else sys.stdout, flush=True)
+
+    def train(one: Plan, label: str) -> tuple[Record, float]:
+        trainer, started = Trainer(one, params, lr=lr, seed=seed, device=arguments.device), monotonic()
+        try:
+            found = record(trainer, batches, steps, with_tensors=arguments.check, progress=label)
+        except TrainingError as error:
+            raise CommandFailedError(str(error)) from error
+        return found, monotonic() - started
+
+    found, seconds = train(plan, counted(len(backends), "rank"))
+    verdict = compare(graph, found, train(reference, "check")[0]) if reference else None
+    if arguments.json:
+        print_json(_as_dict(found, seconds, backends, verdict))
+    else:
+        weights = "pretrained" if model.pretrained else "seeded random"
+        _print_losses(found.losses)
+        print(f"Ran {counted(steps, 'step')} in {seconds_text(seconds)}, from {weights} weights.")
+        print(_placement(plan, backends))
+    if verdict and not verdict.passed:
+        raise CommandFailedError(str(verdict))
+    if verdict and not arguments.json:
+        print(verdict)
+
+
+def _saved_plan(arguments: Namespace) -> Plan:
+    """The plan in the file, which also supplies the sequence length and the dtype where they were left out."""
+    if flags := ", ".join(map(flag, given(arguments, *SEARCH_FLAGS))):
+        raise InputError(f"A saved plan is run as it is. Leave out {flags}, or leave out --plan to plan again.")
+    plan = Plan.load(arguments.plan)
+    if (cluster := cluster_of(arguments, plan.cluster)) != plan.cluster:
+        other = f"not {cluster}" if str(cluster) != str(plan.cluster) else "with other memory, speeds or links"
+        raise InputError(f"The plan is for the cluster {plan.cluster}, {other}. Plan again, or leave out the cluster.")
+    if arguments.optimizer not in (None, plan.optimizer):
+        raise InputError(f"The plan is for the optimizer {plan.optimizer}, not {arguments.optimizer}. Plan again.")
+    job = plan.to_dict()
+    vars(arguments).update({name: job[name] for name in ("seq", "dtype") if getattr(arguments, name) is None})
+    return plan
+
+
+def _checked_reference(plan: Plan, device: str) -> Plan:
+    reference = reference_plan(plan)
+    try:
+        require_room(reference, deal_ranks(reference, device))
+    except DoesNotFitError as error:
+        raise DoesNotFitError(f"--check runs the whole batch at once, on one device. {error}") from None
+    return reference
+
+
+def _gpu_count(backends: Mapping[int, Backend]) -> int:
+    return len({backend.index for backend in backends.values() if backend.name == "cupy"})
+
+
+def _placement(plan: Plan, backends: Mapping[int, Backend]) -> str:
+    gpus, idle = _gpu_count(backends), plan.cluster.device_count - len(backends)
+    where = f"{counted(gpus, 'CUDA device')}, through CuPy" if gpus else "the CPU, through NumPy"
+    unused = f" The plan leaves {idle:,} of the cluster's {plan.cluster.device_count:,} devices idle." if idle else ""
+    return f"{counted(len(backends), 'rank')} ran on {where}.{unused}"
+
+
+def _print_losses(losses: list[float]) -> None:
+    stride = -(-len(losses) // _SHOWN_LOSSES)
+    for step, loss in enumerate(losses, 1):
+        if step in (1, len(losses)) or not step % stride:
+            print(f"step {step:>{len(str(len(losses)))}}  loss {loss:.4f}")
+
+
+def _as_dict(found: Record, seconds: float, backends: Mapping[int, Backend], verdict: Verdict | None) -> dict[str, Any]:
+    def number(value: float) -> float | None:
+        return value if isfinite(value) else None  # JSON has no NaN
+
+    data = {
+        "losses": [number(loss) for loss in found.losses],
+        "backend": next(iter(backends.values())).name,
+        "ranks": len(backends),
+        "gpus": _gpu_count(backends),
+        "seconds": seconds,
+    }
+    if verdict:
+        data |= {"max_error": number(verdict.max_error), "error_limit": verdict.limit, "worst": verdict.worst}
+    return data
