@@ -10,11 +10,11 @@ from strategy.lowering.chunk import ChunkLowering
 from strategy.lowering.placement import Placements
 from strategy.plan import Plan
 from strategy.program import Call, Reshard
-from strategy.routes import Move
+from strategy.routes import Move, MoveKind
 from strategy.rule import effective
 from strategy.summary.factors import FactorNames
 from strategy.summary.layers import layers_of
-from strategy.summary.text import table
+from strategy.summary.text import counted, table
 
 _FEW_OPS = 12  # a model of no more ops is shown whole
 
@@ -27,12 +27,16 @@ def block_lines(plan: Plan, room: int) -> list[str]:
     sheet = _Sheet(plan, plan.stage_of_node(nodes[0]))
     if not sheet.axes:
         return []
-    shown = sheet.notable(nodes) or nodes[:1]
-    if len(around := sheet.notable(sorted({*nodes, *_ends(plan)}))) + 2 <= room:
-        shown = around or shown
-    hidden = len(shown) + 3 - room if len(shown) + 2 > room else 0
-    lines = [title, *table(sheet.rows(shown[: len(shown) - hidden], prefix))]
-    return [*lines, f"and {hidden} more ops; `plan.strategies` has them all"] if hidden else lines
+    with_ends = sheet.notable(sorted({*nodes, *_ends(plan)})) or nodes[:1]
+    if len(lines := [title, *table(sheet.rows(with_ends[:room], prefix))]) <= room:
+        return lines
+    ops = sheet.notable(nodes) or nodes[:1]
+    header, *rows = sheet.rows(ops[:room], prefix)
+    for count in range(len(rows), 0, -1):
+        rest = [f"and {counted(len(ops) - count, 'more op')}; see `plan.strategies`"] if count < len(ops) else []
+        if len(lines := [title, *table([header, *rows[:count]]), *rest]) <= room:
+            return lines
+    return []
 
 
 def _typical(plan: Plan) -> tuple[str, str, list[int]]:
@@ -58,13 +62,9 @@ def _typical(plan: Plan) -> tuple[str, str, list[int]]:
     return title, f"{name}.", layers[name]
 
 
-def _ends(plan: Plan) -> list[int]:
-    """The embeddings and matrix products outside the layers."""
-    inside = {index for nodes in layers_of(plan.graph).values() for index in nodes}
-    routines = plan.graph.analysis.routines
-    return [
-        one for one in plan.choices if one not in inside and (routines[one].heavy or routines[one].op == "embedding")
-    ]
+def _ends(plan: Plan) -> set[int]:
+    """The ops outside the layers, such as the embedding and the head."""
+    return set(plan.choices).difference(*layers_of(plan.graph).values())
 
 
 class _Sheet:
@@ -72,23 +72,23 @@ class _Sheet:
 
     def __init__(self, plan: Plan, stage: int) -> None:
         self._plan, self._mesh = plan, plan.stages[stage].mesh
-        self._placements = Placements(plan)
+        self._placements, self._names = Placements(plan), FactorNames(plan.graph)
         self._moves: dict[int, dict[int, list[Move]]] = {}
         self.axes = [axis for axis, size in enumerate(self._mesh.shape) if size > 1]
 
     def notable(self, nodes: Sequence[int]) -> list[int]:
-        """Matrix products, readers of weights other than biases, and ops that wait for a collective."""
+        """Matrix products, readers of weights other than biases, and ops that move more than a scalar."""
         plan, kept = self._plan, []
         for index in nodes:
             routine, mesh = plan.graph.analysis.routines[index], plan.stages[plan.stage_of_node(index)].mesh
-            if (mesh.shape, mesh.dim_names) == (self._mesh.shape, self._mesh.dim_names) and (
-                routine.heavy or (routine.op != "add" and self._storage(index)) or self._collectives(index)
-            ):
+            if (mesh.shape, mesh.dim_names) != (self._mesh.shape, self._mesh.dim_names) or not routine.rule.sizes:
+                continue
+            if routine.heavy or (routine.op != "add" and self._storage(index)) or self._collectives(index):
                 kept.append(index)
         return kept
 
     def rows(self, nodes: Sequence[int], prefix: str) -> list[Sequence[str]]:
-        plan, names = self._plan, FactorNames(self._plan.graph)
+        plan, names = self._plan, self._names
         alike: dict[tuple[str, ...], list[int]] = {}
         for axis in self.axes:
             alike.setdefault(tuple(names.describe(one, plan.choices[one][axis]) for one in nodes), []).append(axis)
@@ -99,7 +99,7 @@ class _Sheet:
                 for words, axes in alike.items()
             ),
             ["weight", *map(self._storage, nodes)],
-            ["forward collectives", *map(self._collectives, nodes)],
+            ["forward collectives", *(self._collectives(one) or self._afterwards(one, nodes) for one in nodes)],
         ]
         return list(zip(*columns, strict=True))
 
@@ -119,6 +119,14 @@ class _Sheet:
                 levels.append(f"ZeRO-{level}{' hybrid' if level > 1 and gradient.splits != state.splits else ''}")
         return ", ".join(dict.fromkeys(levels))
 
+    def _afterwards(self, index: int, shown: Sequence[int]) -> str:
+        """What follows an embedding, whose reader is in a layer other than the one shown."""
+        plan, node = self._plan, self._plan.graph.nodes[index]
+        reader = next((read.node for read in plan.graph.readers[node.output]), index)
+        if node.op != "embedding" or reader in shown or plan.chunk_of[reader] != plan.chunk_of[index]:
+            return ""
+        return f"then {moves}" if (moves := self._collectives(reader)) else ""
+
     def _collectives(self, index: int) -> str:
         """Those that the program runs for the op's operands or inside it. ZeRO's own gathers are left out."""
         chunk = self._plan.chunk_of[index]
@@ -130,7 +138,11 @@ class _Sheet:
             for action, _, _, node in instructions:
                 if isinstance(action, Reshard) and not (action.background or action.move.kind.is_local):
                     self._moves[chunk].setdefault(node, []).append(action.move)
+        moves = Counter(self._moves[chunk].get(index, ()))
+        rule, choice = self._plan.graph.analysis.routines[index].rule, self._plan.choices[index]
+        if rule.joint and (axes := rule.exchange_axes(effective(choice, self._mesh.shape))):
+            moves[Move(MoveKind.ALL_TO_ALL, axes)] += 2  # inside the op's kernel call: out and back
         return ", ".join(
             f"{f'{count} x ' if count > 1 else ''}{kind.replace('_', '-')} ({self._named(axes)})"
-            for (kind, axes), count in Counter(self._moves[chunk].get(index, ())).items()
+            for (kind, axes), count in moves.items()
         )

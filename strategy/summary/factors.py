@@ -20,7 +20,8 @@ class FactorNames:
             self._names |= dict.fromkeys(trail.factors.items(), name)
         for index in graph.analysis.planned:
             for dim, name in self._meanings(index):
-                self._spread([(index, factor) for factor in dim], name)
+                for factor in dim:
+                    self._spread((index, factor), name.format(self._routines[index].rule.sizes[factor]))
 
     def describe(self, node: int, entry: int) -> str:
         if entry < 0:
@@ -36,19 +37,24 @@ class FactorNames:
         return "input features" if routine.rule.kinds[factor] is Kind.REDUCED else "output features"
 
     def _meanings(self, index: int) -> Iterator[tuple[tuple[int, ...], str]]:
+        """Dimensions of the op, each with a name that may have a place for the size."""
         node, dims = self._graph.nodes[index], self._routines[index].input_dims
         if node.op == "attention":
             _, _, shared, group, width = dims[0]
-            yield shared, "KV heads" if group else "heads"
-            yield group, "query heads" if shared else "heads"
+            yield shared, "KV heads ({})" if group else "heads ({})"
+            yield group, "query groups ({})" if shared else "heads ({})"
             yield width + dims[2][3], "head width"
+        elif node.op == "experts":
+            experts, features, _ = dims[3]
+            yield experts, "experts ({})"
+            yield features, "expert features"
         elif node.op == "embedding":
             yield dims[0][0], "vocabulary" if node.inputs[1].tensor in self._graph.inputs.values() else "table rows"
         elif node.op == "cross_entropy":
             yield dims[0][-1], "vocabulary" if self._graph.sequence_axes else "classes"
 
-    def _spread(self, pending: list[Spot], name: str) -> None:
-        graph = self._graph
+    def _spread(self, start: Spot, name: str) -> None:
+        graph, pending = self._graph, [start]
         while pending:
             index, factor = spot = pending.pop()
             if spot in self._names:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from math import isfinite
-from textwrap import wrap
+from math import isfinite, prod
 from typing import Any
 
 from strategy.plan import Plan
 from strategy.summary.block import block_lines
 from strategy.summary.data import as_dict
 from strategy.summary.text import (
+    GLUE,
     WIDTH,
     byte_unit,
     bytes_text,
@@ -21,6 +22,7 @@ from strategy.summary.text import (
     seconds_text,
     significant,
     table,
+    wrapped,
 )
 
 HEIGHT = 45
@@ -33,7 +35,15 @@ Data = Mapping[str, Any]
 
 def as_text(plan: Plan) -> str:
     data = as_dict(plan)
-    above = [*_job(plan, data), "", *_prediction(plan), *_search(plan), "", *_batching(data), *_stages(data["stages"])]
+    above = [
+        *_job(plan, data),
+        "",
+        *_prediction(plan),
+        *_search(plan),
+        "",
+        *_batching(plan, data),
+        *_stages(data["stages"]),
+    ]
     notes = [line for note in plan.notes for line in _labelled("Note", note)]
     if len(notes) > _NOTE_LINES:
         notes[_NOTE_LINES - 1 :] = _labelled("", "... (`plan.notes` and --json have the rest)")
@@ -42,7 +52,7 @@ def as_text(plan: Plan) -> str:
 
 
 def _labelled(label: str, *paragraphs: str) -> list[str]:
-    lines = [line for text in paragraphs for line in wrap(text, WIDTH - _LABEL, break_on_hyphens=False)]
+    lines = [line for text in paragraphs for line in wrapped(text, WIDTH - _LABEL)]
     return [("" if row else label).ljust(_LABEL) + line for row, line in enumerate(lines)]
 
 
@@ -95,7 +105,7 @@ def _search(plan: Plan) -> list[str]:
     if search.recipe and search.recipe_seconds is not None:
         ratio = f", {search.recipe_seconds / plan.step_seconds:.2f}x this plan's" if _is_timed(plan) else ""
         recipe = [f"the best uniform one is predicted at {seconds_text(search.recipe_seconds)} a step{ratio}"]
-        recipe.append(search.recipe.flags)
+        recipe.append(search.recipe.flags.replace(" ", GLUE).replace(f"{GLUE}--", " --"))
     gap = f"gap {max(search.gap, 0):.2%}" if isfinite(search.gap) else "no proven bound"
     return _labelled("Recipe", *recipe) + _labelled(
         "Search", f"{seconds_text(search.seconds)} on {search.device}, {gap}"
@@ -106,9 +116,21 @@ def _is_timed(plan: Plan) -> bool:
     return plan.prediction is not None and plan.step_seconds > 0
 
 
-def _batching(data: Data) -> Iterator[str]:
+def _batch_parts(plan: Plan) -> int:
+    """Into how many parts most ops cut a micro-batch."""
+    analysis, counts = plan.graph.analysis, Counter[int]()
+    for index, choice in plan.choices.items():
+        rule, shape = analysis.routines[index].rule, plan.stages[plan.stage_of_node(index)].mesh.shape
+        if analysis.routines[index].heavy and (factor := analysis.batch.factors.get(index)) is not None:
+            counts[prod(shape[axis] for axis in rule.layout([factor], choice).splits[0])] += 1
+    return max(sorted(counts), key=counts.__getitem__, default=1)
+
+
+def _batching(plan: Plan, data: Data) -> Iterator[str]:
     stages, count, rows = len(data["stages"]), data["micro_batches"], -(-data["batch"] // data["micro_batches"])
     size = f"{'up to ' if data['batch'] % count else ''}{counted(rows, 'sequence' if data['seq'] else 'row')}"
+    if (ways := _batch_parts(plan)) > 1:
+        size += f" ({'up to ' if rows % ways else ''}{-(-rows // ways):,} a device)"
     parts = [counted(stages, "stage"), f"{counted(count, 'micro-batch')} of {size}"]
     if data["optimizer"] and (stages > 1 or (count > 1 and data["schedule"] == "gpipe")):
         parts.append(f"{data['schedule']} schedule")

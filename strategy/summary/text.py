@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
+from textwrap import wrap
 
 import numpy as np
 
 WIDTH = 100
+GLUE = "\N{NO-BREAK SPACE}"
 _GUTTER = "  "
+_LAST_WIDTH = 21
+_CELL_LINES = 3
 
 
 def significant(value: float) -> str:
@@ -46,13 +51,20 @@ def clipped(text: str, width: int = WIDTH) -> str:
     return text if len(text) <= width else f"{text[: kept // 2]}..{text[kept // 2 - kept :]}"
 
 
+def wrapped(text: str, width: int, max_lines: int | None = None) -> list[str]:
+    """Lines break at spaces, but not at GLUE."""
+    lines = wrap(text, width, break_long_words=False, break_on_hyphens=False, max_lines=max_lines, placeholder=" ..")
+    return [clipped(line.replace(GLUE, " "), width) for line in lines]
+
+
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first row is the header. Empty columns are left out, and the widest give way until the rest fit."""
+    """The first row is the header. Empty columns are left out. The last column gives way first, then the widest."""
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     while sum(widths) + len(_GUTTER) * (len(widths) - 1) > WIDTH and max(widths) > 4:
-        widths[widths.index(max(widths))] -= 1
-    return [
-        _GUTTER.join(clipped(cell, width).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in zip(*columns, strict=True)
-    ]
+        widths[-1 if widths[-1] > _LAST_WIDTH else widths.index(max(widths))] -= 1
+    lines = []
+    for row in zip(*columns, strict=True):
+        cells = [wrapped(cell, width, _CELL_LINES) for cell, width in zip(row, widths, strict=True)]
+        lines += [_GUTTER.join(map(str.ljust, line, widths)).rstrip() for line in zip_longest(*cells, fillvalue="")]
+    return lines

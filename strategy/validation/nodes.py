@@ -68,6 +68,8 @@ _FORMS = {
     "dropout": _Form(_ONE, {"rate": _rate}),
     "attention": _Form(range(3, 5), {"causal": _flag, "rate": _rate, "scale": _real, "window": _count}),
     "cross_entropy": _Form(_TWO, {"ignore_index": _integer}),
+    **dict.fromkeys(("top_k", "top_values"), _Form(_ONE, {})),
+    "experts": _Form(range(6, 7), {}),
 }
 
 

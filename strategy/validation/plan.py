@@ -173,7 +173,8 @@ def _check_figures(plan: Plan) -> None:
             raise InputError(f"Memory is predicted for {len(prediction.memory)} stages, not for {len(plan.stages)}.")
         for memory in prediction.memory:
             whole_number(sum(memory), "A stage's predicted memory", 0)
-        real_number(prediction.step_seconds, "The predicted step time", 0, _MAX_SECONDS)
+        if prediction.step_seconds:  # a graph without ops takes no time
+            real_number(prediction.step_seconds, "The predicted step time", 1 / _MAX_SECONDS, _MAX_SECONDS)
         for figure in (prediction.mfu, prediction.compute_seconds, prediction.exposed_seconds):
             real_number(figure, "A predicted figure", -_MAX_SECONDS, _MAX_SECONDS)
     if search := plan.search:

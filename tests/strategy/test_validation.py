@@ -105,6 +105,7 @@ FAULTS = [
     (chunk(1, hubs={HIDDEN: (0, 0)}), "the hub of relu needs one entry"),
     (with_figures(PLAN, [20]), "predicted for 1 stages"),
     (replace(PLAN, prediction=with_figures(PLAN).prediction._replace(step_seconds=np.nan)), "predicted step time"),
+    (replace(PLAN, prediction=with_figures(PLAN).prediction._replace(step_seconds=1e-320)), "from 1e-30"),
 ]
 
 
@@ -124,7 +125,7 @@ def test_micro_batches_need_rows_that_stay_apart():
         validate(replace(plan, micro_batches=2))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3", "mixtral"])
 @pytest.mark.parametrize(
     "job", [{}, {"forward_only": True}, {"lora_rank": 2}, {"padded": True}, {"batch": 1, "seq": 1}]
 )
