@@ -3,6 +3,7 @@
 from mesh.cluster import Cluster
 from mesh.devices import Device, DeviceManager, Stage
 from mesh.errors import DoesNotFitError, InputError
+from mesh.groups import GroupClient, GroupError, GroupManager
 from mesh.hardware import GPU, GPU_PRESETS, NodeGroup
 from mesh.process_mesh import ProcessMesh
 
@@ -13,6 +14,9 @@ __all__ = [
     "Device",
     "DeviceManager",
     "DoesNotFitError",
+    "GroupClient",
+    "GroupError",
+    "GroupManager",
     "InputError",
     "NodeGroup",
     "ProcessMesh",
