@@ -1,92 +1,31 @@
-"""How ranks exchange data. A rank's work is a generator: it yields requests and is sent the result of each.
-
-Requests hold flat contiguous arrays. A `group` lists global ranks in the order of their pieces, and counts are elements
-per member. Every result is fresh memory on the receiving rank's own device.
-"""
+"""All ranks in one process. It sees every request, so it also finds those that do not fit together."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Generator, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, Protocol, TypeAlias, TypeVar
-
-import numpy as np
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from cuda_kernels.backend import Array, Backend
+from cuda_kernels.transport.requests import (
+    AllReduce,
+    AllToAll,
+    Broadcast,
+    Collective,
+    RankWork,
+    Receive,
+    Reduce,
+    ReduceScatter,
+    Request,
+    Send,
+    Start,
+    TransportError,
+    Wait,
+    as_primitive,
+    check_request,
+    describe,
+    pieces,
+)
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class AllReduce:
-    """Gives every member the same elementwise "sum", "max" or "min"."""
-
-    group: tuple[int, ...]
-    data: Array
-    how: str
-
-
-@dataclass(frozen=True, eq=False)
-class AllGather:
-    """Gives the members' pieces, joined."""
-
-    group: tuple[int, ...]
-    data: Array
-    counts: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class ReduceScatter:
-    """Gives this rank's piece of the sum."""
-
-    group: tuple[int, ...]
-    data: Array
-    counts: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class AllToAll:
-    """Gives the pieces that the members addressed to this rank, joined."""
-
-    group: tuple[int, ...]
-    data: Array
-    send_counts: tuple[int, ...]
-    receive_counts: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Send:
-    """Never blocks, and the sender may change `data` afterwards. Messages with one peer and tag arrive in order."""
-
-    peer: int
-    tag: Hashable
-    data: Array
-
-
-@dataclass(frozen=True, eq=False)
-class Receive:
-    peer: int
-    tag: Hashable
-    count: int
-    dtype: np.dtype[Any]
-
-
-Collective: TypeAlias = AllReduce | AllGather | ReduceScatter | AllToAll
-Request: TypeAlias = Collective | Send | Receive
-RankWork: TypeAlias = Generator[Request, Array | None, T]
-
-
-class TransportError(RuntimeError):
-    """The ranks' requests do not fit together."""
-
-
-class Transport(Protocol):
-    @property
-    def backends(self) -> Mapping[int, Backend]:
-        """The ranks hosted in this process."""
-
-    def run(self, work: Mapping[int, RankWork[T]]) -> dict[int, T]:
-        """Run each rank's work to its end, and give what it returned."""
 
 
 class LocalTransport:
@@ -99,19 +38,25 @@ class LocalTransport:
     def run(self, work: Mapping[int, RankWork[T]]) -> dict[int, T]:
         exchange = _Exchange({rank: self.backends[rank] for rank in work})
         results: dict[int, T] = {}
+        stacks: dict[int, list[RankWork[Any]]] = {rank: [generator] for rank, generator in work.items()}
         try:
             while exchange.ready:
                 rank = next(iter(exchange.ready))
                 try:
                     with self.backends[rank].activate():
-                        request = work[rank].send(exchange.ready.pop(rank))
+                        request = stacks[rank][-1].send(exchange.ready.pop(rank))
                 except StopIteration as finished:
-                    results[rank] = finished.value
+                    stacks[rank].pop()
+                    (exchange.ready if stacks[rank] else results)[rank] = finished.value
                     continue
                 except Exception as error:
                     error.add_note(f"Raised on rank {rank}.")
                     raise
-                exchange.post(rank, request)
+                if isinstance(request, Start | Wait):
+                    stacks[rank].append(_in_turn(request))
+                    exchange.ready[rank] = None
+                else:
+                    exchange.post(rank, request)
                 self.traffic[type(request).__name__] += 1
                 del request  # or its data would stay alive while the next rank runs
         finally:
@@ -120,6 +65,15 @@ class LocalTransport:
                     generator.close()
         exchange.check_finished()
         return {rank: results[rank] for rank in work}
+
+
+def _in_turn(request: Start | Wait) -> RankWork[list[Any]]:
+    """Nothing overlaps here: a collective is served when it is started, and a receive when it is waited for."""
+    is_start = isinstance(request, Start)
+    entries = []
+    for entry in request.requests if isinstance(request, Start) else request.ticket:
+        entries.append((yield entry) if is_start != isinstance(entry, Receive) else entry)
+    return entries
 
 
 class _Exchange:
@@ -132,8 +86,8 @@ class _Exchange:
         self._gathering: defaultdict[tuple[int, ...], dict[int, Collective]] = defaultdict(dict)
         self._mail: defaultdict[tuple[int, int, Hashable], deque[Array]] = defaultdict(deque)
 
-    def post(self, rank: int, request: Request) -> None:
-        _check_request(rank, request, self._backends)
+    def post(self, rank: int, request: Collective | Send | Receive) -> None:
+        check_request(rank, request, self._backends)
         if isinstance(request, Send):
             self._mail[rank, request.peer, request.tag].append(self._backends[request.peer].from_host(request.data))
             self._deliver(request.peer)
@@ -157,7 +111,7 @@ class _Exchange:
         data = messages.popleft()
         if (data.size, data.dtype) != (request.count, request.dtype):
             sent = f"rank {request.peer} sent {data.size} {data.dtype}"
-            raise TransportError(f"Mismatch: rank {rank} asks for {_describe(request)}, but {sent}.")
+            raise TransportError(f"Mismatch: rank {rank} asks for {describe(request)}, but {sent}.")
         del self._receiving[rank]
         self.ready[rank] = data
 
@@ -166,7 +120,7 @@ class _Exchange:
         for arrived in self._gathering.values():
             waiting.update(arrived)
         if waiting:
-            lines = [f"rank {rank} waits in {_describe(waiting[rank])}" for rank in sorted(waiting)]
+            lines = [f"rank {rank} waits in {describe(waiting[rank])}" for rank in sorted(waiting)]
             lines += [f"rank {rank} has finished" for rank in self._backends if rank not in waiting]
             raise TransportError("\n  ".join(["Deadlock:", *lines]))
         for (sender, receiver, tag), messages in self._mail.items():
@@ -174,73 +128,53 @@ class _Exchange:
                 raise TransportError(f"Rank {receiver} never received what rank {sender} sent with the tag {tag!r}.")
 
 
-def _describe(request: Request) -> str:
-    fields = (
-        f"{name}={value.dtype}{list(value.shape)}" if name == "data" else f"{name}={value}"
-        for name, value in vars(request).items()
-    )
-    return f"{type(request).__name__}({', '.join(fields)})"
-
-
-def _check_request(rank: int, request: Request, running: Mapping[int, Backend]) -> None:
-    if fault := _fault(rank, request, running):
-        raise TransportError(f"Rank {rank} asks for {_describe(request)}, but {fault}.")
-
-
-def _fault(rank: int, request: Request, running: Mapping[int, Backend]) -> str | None:
-    others = (request.peer,) if isinstance(request, Send | Receive) else request.group
-    if absent := [other for other in others if other not in running]:
-        return f"rank {absent[0]} is not running"
-    if not isinstance(request, Receive) and (request.data.ndim != 1 or not request.data.flags.c_contiguous):
-        return "its data is not flat and contiguous"
-    if isinstance(request, Send | Receive):
-        return None
-    if rank not in others or len(set(others)) != len(others):
-        return "a group must hold the rank that asks, and no rank twice"
-    if isinstance(request, AllReduce):
-        return None
-    lists = (request.send_counts, request.receive_counts) if isinstance(request, AllToAll) else (request.counts,)
-    if any(len(counts) != len(others) or min(counts) < 0 for counts in lists):
-        return "each member needs one count, of zero or more"
-    expected = lists[0][others.index(rank)] if isinstance(request, AllGather) else sum(lists[0])
-    return None if request.data.size == expected else f"its counts call for {expected} elements"
-
-
 def _check_agreement(requests: Sequence[Any]) -> None:
     def terms(request: Collective) -> tuple[object, ...]:
-        if isinstance(request, AllReduce):
+        if isinstance(request, AllReduce | Reduce):
             return request.how, request.data.size
+        if isinstance(request, Broadcast):
+            return (request.count,)
         return () if isinstance(request, AllToAll) else tuple(request.counts)
 
-    agreed = len({(type(request), request.data.dtype, terms(request)) for request in requests}) == 1
+    agreed = (
+        len(
+            {
+                (type(request), request.data.dtype, getattr(request, "root", None), terms(request))
+                for request in requests
+            }
+        )
+        == 1
+    )
     if agreed and isinstance(requests[0], AllToAll):
         sent_to_each = zip(*(request.send_counts for request in requests), strict=True)
         agreed = list(sent_to_each) == [tuple(request.receive_counts) for request in requests]
     if not agreed:
-        lines = (f"rank {rank} asks for {_describe(r)}" for rank, r in zip(requests[0].group, requests, strict=True))
+        lines = (f"rank {rank} asks for {describe(r)}" for rank, r in zip(requests[0].group, requests, strict=True))
         raise TransportError("\n  ".join(["Mismatch:", *lines]))
 
 
 def _serve(requests: Sequence[Any], backends: Sequence[Backend]) -> list[Array]:
     """Each member's result of a collective."""
+    requests = [as_primitive(request, rank) for request, rank in zip(requests, requests[0].group, strict=True)]
     first, data = requests[0], [request.data for request in requests]
     if isinstance(first, ReduceScatter):
         return [
             _combine(backend, [array[piece] for array in data], backends, "sum")
-            for backend, piece in zip(backends, _slices(first.counts), strict=True)
+            for backend, piece in zip(backends, pieces(first.counts), strict=True)
         ]
     if isinstance(first, AllToAll):
-        outgoing = [[request.data[piece] for piece in _slices(request.send_counts)] for request in requests]
-        return [_join(backend, [pieces[member] for pieces in outgoing]) for member, backend in enumerate(backends)]
+        outgoing = [[request.data[piece] for piece in pieces(request.send_counts)] for request in requests]
+        return [_join(backend, [parts[member] for parts in outgoing]) for member, backend in enumerate(backends)]
+    if isinstance(first, Reduce):
+        return [
+            _combine(backend, data, backends, first.how) if rank == first.root else _join(backend, [array[:0]])
+            for rank, backend, array in zip(first.group, backends, data, strict=True)
+        ]
     if isinstance(first, AllReduce):
         result = _combine(backends[0], data, backends, first.how)
-    else:
+    else:  # a broadcast is an all-gather in which only the root brings something
         result = _join(backends[0], data)
     return [result, *(backend.from_host(result) for backend in backends[1:])]
-
-
-def _slices(counts: Sequence[int]) -> list[slice]:
-    return [slice(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
 
 
 def _combine(backend: Backend, shards: Sequence[Array], owners: Sequence[Backend], how: str) -> Array:
@@ -252,10 +186,10 @@ def _combine(backend: Backend, shards: Sequence[Array], owners: Sequence[Backend
         return backend.kernels["combine"](*local, how=how)
 
 
-def _join(backend: Backend, pieces: Sequence[Array]) -> Array:
-    counts = [piece.size for piece in pieces]
+def _join(backend: Backend, parts: Sequence[Array]) -> Array:
+    counts = [piece.size for piece in parts]
     with backend.activate():
-        joined = backend.xp.empty(sum(counts), pieces[0].dtype)
-    for piece, place in zip(pieces, _slices(counts), strict=True):
+        joined = backend.xp.empty(sum(counts), parts[0].dtype)
+    for piece, place in zip(parts, pieces(counts), strict=True):
         backend.copy(joined[place], piece)
     return joined
