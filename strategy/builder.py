@@ -103,6 +103,9 @@ class GraphBuilder:
         return result
 
     def _name(self, op: str, inputs: Sequence[Term]) -> str:
+        modules = [term.name.rpartition(".")[0] for term in inputs if term.stored.op == PARAMETER]
+        if self.scope and len(modules) > 1 and set(modules) == {self.scope}:
+            return self.scope
         name = op
         for term in inputs:
             if term.stored.op == PARAMETER:

@@ -18,7 +18,7 @@ from strategy.routine import Routine, Step
 
 # The device waits while the host fetches the ids, sorts them and sends back the rows' indices.
 ROUTING_SECONDS = 200e-6
-ROUTING_SECONDS_PER_ROW = 15e-9
+ROUTING_SECONDS_PER_ROW = 20e-9
 
 
 class Load(NamedTuple):

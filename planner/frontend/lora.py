@@ -42,9 +42,9 @@ def _use(term: Term) -> _Use | None:
     return None
 
 
-def _tables_and_heads(terms: list[Term]) -> Iterator[Term]:
-    """Embedding tables, and the weights of the last products before a cross-entropy."""
-    logits: set[Term] = set()
+def _tables_and_heads(terms: list[Term], outputs: dict[str, Term]) -> Iterator[Term]:
+    """Embedding tables, and the weights of the last products before a cross-entropy or an output named logits."""
+    logits = {term for name, term in outputs.items() if name == "logits"}
     for term in reversed(terms):
         if term.op == "embedding":
             yield term.inputs[0].stored
@@ -60,7 +60,7 @@ def add_adapters(builder: GraphBuilder, outputs: dict[str, Term], rank: int) -> 
     """Makes each product with a weight W one with W + B A, without forming that sum. Returns the new outputs."""
     if type(rank) is not int or rank < 1:
         raise InputError(f"lora_rank must be an integer of at least 1, not {rank!r}.")
-    excluded = set(_tables_and_heads(builder.terms))
+    excluded = set(_tables_and_heads(builder.terms, outputs))
     adapters: dict[Term, dict[int, Term]] = {}  # for each axis of the weight, the matrix that shares it
     adapted: dict[Term, Term] = {}
     recorded, builder.terms = builder.terms, []

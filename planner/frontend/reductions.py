@@ -11,7 +11,7 @@ from mesh.errors import InputError
 from planner.frontend.arrays import HANDLERS, TracedArray, implements, record, traced
 from planner.frontend.dtypes import INT64, checked_dtype, floating
 from planner.frontend.shapes import along, moveaxis, ravel, squeeze, view
-from planner.frontend.ufuncs import elementwise, rows_and_columns, truth, where, zero
+from planner.frontend.ufuncs import elementwise, truth, where
 from strategy.graph import DType, Shape, is_float, widened
 
 
@@ -129,16 +129,10 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
 
 @implements(np.cumsum)
 def cumsum(a: TracedArray, axis: int | None = None, dtype: Any = None) -> TracedArray:
-    """A product with a triangle of ones. Integers take a masked sum, which is exact."""
     if axis is None:
         a, axis = ravel(a), 0
     a, dtype = _summands(moveaxis(a, axis, -1), dtype)
-    row, column = rows_and_columns(a.shape[-1], a.shape[-1])
-    if is_float(dtype):
-        sums = a.astype(dtype, copy=False) @ (row <= column).astype(dtype)
-    else:
-        sums = reduce("sum", where(column <= row, a[..., None, :], zero(a.dtype)), -1, dtype)
-    return moveaxis(sums, -1, axis)
+    return moveaxis(record("cumsum", [a], a.shape, dtype), -1, axis)
 
 
 @implements(np.diff)

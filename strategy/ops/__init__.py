@@ -1,7 +1,7 @@
 """Every op that a graph can hold, by name."""
 
 from strategy.ops.base import Op, Signature
-from strategy.ops.contractions import Einsum, Extreme, Sum
+from strategy.ops.contractions import CumulativeSum, Einsum, Extreme, Sum
 from strategy.ops.elementwise import FUNCTIONS
 from strategy.ops.experts import Experts, TopK
 from strategy.ops.indexing import Concatenate, Embedding, Regroup, Slice
@@ -11,6 +11,7 @@ OPS: dict[str, Op] = {
     **FUNCTIONS,
     "einsum": Einsum(),
     "sum": Sum(),
+    "cumsum": CumulativeSum(),
     "max": Extreme("max"),
     "min": Extreme("min"),
     "slice": Slice(),

@@ -51,6 +51,22 @@ class Sum(Op):
         return {0: emit.elementwise(identity, [grad], [emit.gradients[0]])[0]}
 
 
+class CumulativeSum(Op):
+    """Along the last dimension."""
+
+    def signature(self, attributes: Mapping[str, Any], ranks: Sequence[int], output_rank: int) -> Signature:
+        labels = range(output_rank)
+        return Signature([labels], labels, whole=labels[-1:], linear=[[0]])
+
+    def forward(self, emit: Emitter, inputs: Sequence[Value]) -> Sequence[Value]:
+        return emit.call("cumsum", [emit.cast(inputs[0], emit.output.dtype)], [emit.output], reverse=False)
+
+    def gradient(
+        self, emit: Emitter, grad: Value, inputs: Sequence[Value], results: Sequence[Value]
+    ) -> Mapping[int, Value]:
+        return {0: emit.call("cumsum", [grad], [grad], reverse=True)[0]}
+
+
 def _is_extreme(m: Any, value: Any, extreme: Any) -> Any:
     return value == extreme
 

@@ -99,3 +99,11 @@ def test_bad_subscripts_are_refused(backend, subscripts):
     a, b = (backend.from_host(np.ones(shape, np.float32)) for shape in ((2, 3), (3, 4)))
     with pytest.raises(InputError, match="letter"):
         backend.kernels["einsum"](a, b, subscripts=subscripts, dtype=FLOAT32)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("inner", [3, 0])
+def test_out_is_filled_in_place(backend, dtype, inner):
+    a, b, whole = (backend.from_host(np.full(shape, 2, dtype)) for shape in ((2, inner), (5, inner), (4, 5)))
+    backend.kernels["einsum"](a, b, subscripts="ri,oi->ro", dtype=dtype, out=whole[1:3])
+    assert backend.to_host(whole).tolist() == [[value] * 5 for value in (2, 4 * inner, 4 * inner, 2)]

@@ -113,7 +113,7 @@ def routed_experts():
         x = b["x"] * p["w"]
         scores = x @ p["router"] + np.array([2, 0, -99, 0, 0], np.float32)
         y = nn.experts(x, nn.softmax(nn.top_values(scores, 2)), nn.top_k(scores, 2), p["gate"], p["up"], p["down"])
-        return np.tanh(0.1 * y).sum()
+        return np.tanh(0.1 * y.cumsum(1)).sum()
 
     params = normal(w=3, router=(3, 5), gate=(5, 3, 3), up=(5, 3, 3), down=(5, 3, 3))
     return traced(model, params, normal(1, x=(5, 3, 3)))

@@ -232,8 +232,8 @@ def _qwen3_moe(settings: Settings) -> Config:
         settings, vocabulary=151_936, mlp_width=6144, context=32_768, kv_heads=4, width=2048, depth=24
     )
     settings.get("max_window_layers")  # Published configs have it, but this family gives all its layers the window.
-    window = None
-    if not settings.is_null("sliding_window") and settings.flag("use_sliding_window", False):
+    window, slides = None, settings.flag("use_sliding_window", False)
+    if not settings.is_null("sliding_window") and slides:
         window = settings.whole("sliding_window", 4096, most=MAX_POSITIONS)
     expert_width = settings.whole("moe_intermediate_size", 768, most=4 * MAX_WIDTH)
     step, dense = settings.whole("decoder_sparse_step", 1, most=MAX_LAYERS), settings.get("mlp_only_layers", [])

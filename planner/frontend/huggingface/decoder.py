@@ -30,10 +30,8 @@ def decode(config: Config, params: Mapping[str, Array], batch: Mapping[str, Arra
     """The mean loss of a batch, or its logits if it has no labels."""
     tokens = batch["tokens"]
     real = batch["attention_mask"] != 0 if "attention_mask" in batch else None
-    positions = traced(np.arange(tokens.shape[1]))  # symbolic, so that the graph stores no table made from it
-    if real is not None:
-        left_padding = np.min(np.where(real, positions, tokens.shape[1]), axis=1, keepdims=True)
-        positions = np.maximum(positions - left_padding, 0)
+    # Symbolic, so that the graph stores no table made from them.
+    positions = traced(np.arange(tokens.shape[1])) if real is None else np.maximum(real.cumsum(1) - 1, 0)
     tables = _rotary_tables(config.rope, positions) if config.rope else ()
     usage = _Usage()
     logits = _Decoder(config, params, real, tables, usage).logits(tokens, positions)
@@ -42,9 +40,10 @@ def decode(config: Config, params: Mapping[str, Array], batch: Mapping[str, Arra
     with nn.scope("loss"):
         labels = batch["labels"] if real is None else np.where(real, batch["labels"], IGNORED)
         loss = nn.cross_entropy(logits, labels, ignore_index=IGNORED)
-        if config.routing and usage.layers:
+    if config.routing and usage.layers:
+        with nn.scope("load_balancing"):
             loss = loss + config.routing.balance_weight * usage.imbalance(real)
-        return {"loss": loss}
+    return {"loss": loss}
 
 
 def _rotary_tables(rope: Rope, positions: Array) -> tuple[Array, ...]:
@@ -63,7 +62,8 @@ class _Usage:
     probabilities: Array = None  # [batch, seq, experts]: kept by token, so that narrow floats lose little
 
     def add(self, probabilities: Array, ids: Array, real: Array | None) -> None:
-        chosen = ids[..., None] == traced(np.arange(probabilities.shape[-1]))
+        # As int64, these would be one constant with the positions of a sequence that is as long.
+        chosen = ids[..., None] == traced(np.arange(probabilities.shape[-1], dtype=np.int32))
         counts = (chosen if real is None else chosen & real[..., None, None]).sum((0, 1, 2))
         self.counts = self.counts + counts if self.layers else counts
         self.probabilities = self.probabilities + probabilities if self.layers else probabilities
@@ -152,7 +152,8 @@ class _Decoder:
         if routing.normalized:
             gates = nn.softmax(gates)
         if routing.balance_weight:
-            self.usage.add(probabilities, ids, self.key_mask)
+            with nn.scope("load_balancing"):
+                self.usage.add(probabilities, ids, self.key_mask)
         with self.module(EXPERTS):
             return nn.experts(x, gates, ids, *(self.params[self.prefix + stack] for stack in EXPERT_STACKS))
 

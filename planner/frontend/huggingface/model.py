@@ -12,8 +12,9 @@ from mesh.checks import whole_number
 from mesh.errors import InputError
 from planner.frontend.huggingface.config import Config, Dropout
 from planner.frontend.huggingface.decoder import decode
+from planner.frontend.huggingface.expert_weights import expert_stack
 from planner.frontend.huggingface.files import Files
-from planner.frontend.huggingface.parameters import HEAD, names_of, parameter_shapes
+from planner.frontend.huggingface.parameters import EXPERT_STACKS, HEAD, names_of, parameter_shapes
 from planner.frontend.huggingface.rope import MAX_POSITIONS
 from planner.frontend.huggingface.text import Batches, random_batches, text_batches, tokenize
 from planner.frontend.huggingface.weights import Checkpoint, LazyTensor, filled, normal
@@ -104,8 +105,12 @@ class Model:
         spellings = [name, name.removeprefix(f"{names.body}.")]
         if self.config.tied and name == f"{names.body}.{names.embedding}.weight":
             spellings.append(f"{HEAD}.weight")
-        found = [spelling for spelling in dict.fromkeys(spellings) if spelling in checkpoint] or [name]
-        tensor, *copies = (checkpoint.tensor(spelling, shape) for spelling in found)
+        if self.config.routing:  # Mixtral's published name for the module
+            spellings += [spelling.replace(".mlp.", ".block_sparse_moe.") for spelling in spellings]
+        found = [spelling for spelling in dict.fromkeys(spellings) if spelling in checkpoint]
+        if not found and name.endswith(EXPERT_STACKS):
+            return expert_stack(checkpoint, spellings, shape)
+        tensor, *copies = (checkpoint.tensor(spelling, shape) for spelling in found or [name])
         sample = slice(None, None, max(1, shape[0] // 64))
         if not all(np.array_equal(tensor[sample], copy[sample], equal_nan=True) for copy in copies):
             raise InputError(

@@ -114,6 +114,16 @@ def test_padding_on_either_side_gives_the_step_of_the_bare_rows(folder_with, fam
     assert_same_training_step(open_model(folder), reference, padded, logits, batch["labels"][real])
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_holes_in_the_mask_give_the_step_of_the_bare_rows(folder_with, family):
+    folder = folder_with(small_config(family))
+    reference, batch = random_reference(folder), random_batch()
+    real = np.random.default_rng(1).random((ROWS, LENGTH)) < 0.6
+    rows = [logits_of(reference, row[keep][None])[0] for row, keep in zip(batch["tokens"], real, strict=True)]
+    padded = {**batch, "attention_mask": real.astype(np.int64)}
+    assert_same_training_step(open_model(folder), reference, padded, torch.cat(rows), batch["labels"][real])
+
+
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
 def test_a_forward_only_graph_gives_the_logits_without_dropout(folder_with, family):
     folder = folder_with(small_config(family))

@@ -25,7 +25,10 @@ PARAMETERS = {
     "mistral-7b": 7_241_732_096,
     "qwen2.5-7b": 7_615_616_512,
     "qwen3-8b": 8_190_735_360,
+    "mixtral-8x7b": 46_702_792_704,
+    "qwen3-30b-a3b": 30_532_122_624,
     "tiny": 131_392,
+    "tiny-moe": 353_600,
 }
 
 
@@ -41,6 +44,13 @@ def download(monkeypatch):
 def test_presets(preset):
     graph = load(preset.upper(), batch=2)
     assert (graph.name, graph.parameter_count) == (preset, PARAMETERS[preset])
+
+
+@pytest.mark.parametrize("preset", ["tiny", "gpt2", "tiny-moe"])
+def test_a_forward_only_graph_has_the_adapters_of_the_training_graph(preset):
+    training, inference = (load(preset, batch=2, lora_rank=2, forward_only=flag) for flag in (False, True))
+    assert inference.parameters.keys() == training.parameters.keys()
+    assert not any(name.startswith("lm_head.lora") for name in inference.parameters)
 
 
 def test_the_default_sequence_is_the_context_up_to_4096():
