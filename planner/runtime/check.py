@@ -18,7 +18,7 @@ from strategy.plan import Plan
 from strategy.unsharded import unsharded_plan
 
 LIMIT = 1e-4
-LIMIT_16_BIT = 0.25  # docs/training.md has the measurements
+LIMIT_16_BIT = 0.45  # between GPT-2's rounding, up to 0.28 in docs/training.md, and a halved gradient's 0.5
 FLOOR = 1e-4  # of the global norm: a gradient that is zero but for rounding has no relative error to speak of
 
 

@@ -83,7 +83,7 @@ def assert_ranks_hold_only_their_shards(trainer):
 def verify(open_backends, name, number):
     specimen, plan = ZOO[name](), plan_of(name, number)
     trainer = trainer_on(open_backends, plan, specimen.params, **SETTINGS)
-    limit = error_limit(plan.graph)
+    limit = min(error_limit(plan.graph), 0.1)  # in bfloat16, one layer rounds much less than a real model
     # A change of weights is a difference of float32 numbers, and carries their rounding.
     limits = [limit, limit, limit, max(limit, 10 * LIMIT)]
     try:

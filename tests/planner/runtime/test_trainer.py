@@ -265,8 +265,9 @@ def test_ranks_are_dealt_round_the_gpus(monkeypatch):
 
 @not_emulated
 def test_the_device_is_found_unasked(open_backends):
-    (backend,) = open_backends(1)
-    assert Trainer(PLAN, PARAMS).backend == ("cupy" if hosting.cuda_device_count() else backend.name)
+    trainer = Trainer(PLAN, PARAMS)
+    assert trainer.backend == ("cupy" if hosting.cuda_device_count() else "numpy")
+    assert trainer.step(BATCH) == pytest.approx(trainer_on(open_backends, PLAN, PARAMS).step(BATCH), rel=1e-5)
 
 
 def test_programs_for_smaller_batches_are_cached_within_a_bound(monkeypatch):
