@@ -15,6 +15,7 @@ from strategy.graph import Graph
 
 MAX_REPEATS = 256  # longer runs take several periods to a block, which keeps the search over cuts small
 _PERIODS_TRIED = 8
+_LEAST_COVER = 0.25  # of an equal share: the time of a small weight's collective is latency, not size
 _PAIRED_FROM = 16  # long runs of single products go in pairs, so that a block can split by columns and then by rows
 
 
@@ -161,16 +162,19 @@ class Blocks:
         return {tensor: self._planned[at] for tensor, at in later.items() if start <= at < stop}
 
     @cached_property
-    def flops_per_weight(self) -> Mapping[int, float]:
-        """For each weight, its block's arithmetic for each of the block's parameters: what can hide its traffic."""
-        graph, sizes = self._graph, np.zeros(len(self))
+    def covering_flops(self) -> Mapping[int, float]:
+        """For each weight, its share of its block's arithmetic, which can hide its traffic."""
+        graph, (sizes, counts) = self._graph, np.zeros((2, len(self)))
         for weight in graph.weights:
             sizes[list(self._readers[weight])] += graph.tensors[weight].size
-        flops = np.array([graph_flops(graph, self.ranges[example]) for example in self.examples])[self.kinds]
-        ratios = (flops / np.maximum(sizes, 1)).tolist()
-        return {
-            weight: min((ratios[block] for block in self._readers[weight]), default=0.0) for weight in graph.weights
-        }
+            counts[list(self._readers[weight])] += 1
+        flops = [graph_flops(graph, self.ranges[example]) for example in self.examples]
+
+        def share(weight: int, block: int) -> float:
+            fraction = max(graph.tensors[weight].size / sizes[block], _LEAST_COVER / counts[block])
+            return float(fraction * flops[self.kinds[block]])
+
+        return {one: min((share(one, block) for block in self._readers[one]), default=0.0) for one in graph.weights}
 
     @cached_property
     def cut_bytes(self) -> NDArray[np.float64]:

@@ -39,7 +39,7 @@ class PricedBlocks:
     """The blocks' least costs at every price, with few and with many micro-batches in flight."""
 
     def __init__(self, screen: Screen, seconds: Floats, policy: Policy) -> None:
-        self.screen, self._policy = screen, policy
+        self.screen, self.seconds, self.policy = screen, seconds, policy
         columns, counts = screen.columns, screen.problem.blocks.counts
         usual = counts @ np.where(np.isfinite(seconds), seconds, 0) / columns.stages
         self.usual_seconds = np.maximum(usual, 1e-9)
@@ -62,7 +62,7 @@ class PricedBlocks:
             np.stack([np.ones(len(columns)), self.most_in_flight[columns]], axis=1), len(PRICES), axis=1
         )
         modes = MODES if self.screen.problem.is_training else MODES[:1]
-        costs = self.screen.least_costs(columns, prices, in_flight, [self._policy], modes)
+        costs = self.screen.least_costs(columns, prices, in_flight, [self.policy], modes)
         costs = np.minimum(costs, 1e9 * self.usual_seconds[columns, None])  # finite, so that sums can be subtracted
         shaped = np.broadcast_to(costs, (len(costs), len(MODES), *costs.shape[2:]))
         for at, column in enumerate(columns.tolist()):

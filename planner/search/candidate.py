@@ -8,7 +8,6 @@ from planner.search.bounds import PricedBlocks, Spans, StageBounds, recompute_mo
 from planner.search.columns import Floats, Ints
 from planner.search.cuts import Cuts, best_cuts, dealt, runs
 from planner.search.finalists import Findings, objective_of, simulated
-from planner.search.policy import Policy
 from planner.search.screen import MODES
 from planner.search.space import Arrangement, Pipeline
 from planner.search.stages import Outline, StageSolver
@@ -19,13 +18,12 @@ MOST_IMBALANCE = 2  # no stage takes longer than this many times an even share, 
 
 
 class Candidate:
-    def __init__(
-        self, priced: PricedBlocks, seconds: Floats, arrangement: Arrangement, pipeline: Pipeline, findings: Findings
-    ) -> None:
+    def __init__(self, priced: PricedBlocks, arrangement: Arrangement, pipeline: Pipeline, findings: Findings) -> None:
         self._arrangement, self._pipeline, self._findings = arrangement, pipeline, findings
         self._screen, self._problem = priced.screen, priced.screen.problem
+        self._policy = priced.policy
         self._bounds = StageBounds(priced, arrangement, pipeline)
-        self._spans, self._numbers = self._possible_spans(seconds)
+        self._spans, self._numbers = self._possible_spans(priced.seconds)
         self._efforts = self._possible_efforts()
         self._seconds, self._limits, least_bytes = self._bounds.of(self._spans, self._efforts)
         self._wires = self._wire_costs()
@@ -97,7 +95,7 @@ class Candidate:
         costs = self._by_position(self._seconds.min(axis=1)) + self._wires
         return best_cuts(costs, self._pipeline, self._arrangement.micro_batches)
 
-    def refine(self, solver: StageSolver, policy: Policy, worth_simulating: float) -> bool:
+    def refine(self, solver: StageSolver, worth_simulating: float) -> bool:
         """Solves the stages of the best cuts exactly. Returns whether that taught it anything."""
         assert self.cuts is not None
         stages = runs(self.cuts.lengths)
@@ -107,7 +105,7 @@ class Candidate:
         if self._solved.issuperset(cells):
             return False
         self._solved.update(cells)
-        outline = self._outline(cells, policy)
+        outline = self._outline(cells)
         solved = [solver.solve(outline, stage, float(self._limits[cell])) for stage, cell in enumerate(cells)]
         for place, cell, one in zip(places, cells, solved, strict=True):
             self._raise(cell, one.solution.lower_bound - self._wires[place] if one else np.inf)
@@ -132,11 +130,11 @@ class Candidate:
         seconds, self._limits, _ = self._bounds.of(self._spans, self._efforts)
         self._seconds = np.maximum(self._seconds, seconds)
 
-    def _outline(self, cells: list[tuple[int, int]], policy: Policy) -> Outline:
+    def _outline(self, cells: list[tuple[int, int]]) -> Outline:
         lengths = [int(self._spans.lengths[span]) for span, _ in cells]
         chunks = runs(dealt(lengths, self._pipeline.virtual_stages))
         modes = [
             iter(recompute_modes(length, int(self._efforts[cell]))) for length, cell in zip(lengths, cells, strict=True)
         ]
         by_block = [next(modes[chunk % len(cells)]) for chunk, blocks in enumerate(chunks) for _ in blocks]
-        return Outline(self._arrangement, self._pipeline, chunks, by_block, policy)
+        return Outline(self._arrangement, self._pipeline, chunks, by_block, self._policy)

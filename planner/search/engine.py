@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from heapq import heapify, heappop, heappush, nsmallest
+from math import prod
 from time import monotonic
 
 import numpy as np
@@ -13,7 +14,6 @@ from mesh import InputError
 from planner.cost.kernels import best_flops, graph_flops, main_dtype
 from planner.search.bounds import PricedBlocks
 from planner.search.candidate import Candidate
-from planner.search.columns import Floats
 from planner.search.constraints import Constraints
 from planner.search.finalists import Finalist, Findings
 from planner.search.policy import Policy
@@ -26,9 +26,14 @@ from planner.search.verdicts import does_not_fit, notes_on, require_room
 from strategy.plan import Plan, SearchReport
 from strategy.recompute import Recompute
 
-TARGET_GAP = 0.005
-_BATCH = 32  # arrangements priced together
-_REFINEMENTS = 24  # once a plan fits; each solves every stage of one candidate
+TARGET_GAP = 0.004
+_TIE = 0.001
+_NEAR = 0.04
+_RUNNERS_UP = 2
+_BATCH = 64  # arrangements priced together
+_EFFORT = 24_000  # ops solved exactly, after which the search stops with the gap that remains
+_REFINEMENT_OVERHEAD = 60  # in ops
+_LEAST_REFINEMENTS = 12
 
 
 @dataclass
@@ -40,7 +45,9 @@ class _Waiting:
 
     def __post_init__(self) -> None:
         # A free axis can do what a data axis does. Where they tie, the plainer mesh goes first.
-        self._handicap = 1 + 1e-5 * sum(self.arrangement.columns[0].site.shape[CONTEXT_AXIS:])
+        shape = self.arrangement.columns[0].site.shape
+        self._handicap = 1 + _TIE * (sum(size > 1 for size in shape) + (prod(shape[CONTEXT_AXIS:]) > 1))
+        self.family = (len(self.arrangement.stages), self.pipeline.schedule)
 
     def __lt__(self, other: _Waiting) -> bool:
         return self.bound * self._handicap < other.bound * other._handicap
@@ -73,41 +80,58 @@ def _explore(
     if recipes:
         RecipeSearch(screen, space, solver).run(sorted(bounded, key=lambda pair: pair[0]), findings)
     if free:
-        _best_first(waiting, PricedBlocks(screen, seconds, policy), seconds, solver, policy, findings)
-    return bool(waiting)
+        _BestFirst(PricedBlocks(screen, seconds, policy), solver, waiting, findings).run()
+    return bool(bounded)
 
 
-def _best_first(
-    waiting: list[_Waiting],
-    priced: PricedBlocks,
-    seconds: Floats,
-    solver: StageSolver,
-    policy: Policy,
-    findings: Findings,
-) -> None:
-    heapify(waiting)
-    refinements = 0
-    is_uniform = priced.screen.problem.blocks.is_uniform
-    while waiting and waiting[0].bound * (1 + TARGET_GAP) < findings.objective and not findings.is_out_of_time:
-        if refinements >= _REFINEMENTS * (1 if findings.fitting else 4):
-            break
-        if waiting[0].candidate is None and not priced.has(waiting[0].arrangement):
-            soon = [one.arrangement for one in nsmallest(4 * _BATCH, waiting) if one.bound < findings.objective]
-            priced.add([one for one in soon if not priced.has(one)][: 2 * _BATCH])
+class _BestFirst:
+    def __init__(self, priced: PricedBlocks, solver: StageSolver, waiting: list[_Waiting], findings: Findings) -> None:
+        self._priced, self._solver, self._waiting, self._findings = priced, solver, waiting, findings
+        ops = len(priced.screen.problem.menus) + _REFINEMENT_OVERHEAD
+        self._refinements, self._most_refinements = 0, max(_LEAST_REFINEMENTS, _EFFORT // ops)
+        heapify(waiting)
+
+    def run(self) -> None:
+        findings, waiting = self._findings, self._waiting
+        while self._goes_on(1 / (1 + TARGET_GAP)):
+            self._advance(findings.objective * (1 - _TIE))
+        findings.bound = min([findings.bound, *(entry.bound for entry in waiting)])
+
+        # The objective only approximates overlap and bubbles, so the best of other pipelines meet in the simulator.
+        most = len(findings.fitting) + _RUNNERS_UP
+        while self._goes_on(1 + _NEAR) and len(findings.fitting) < most:
+            if waiting[0].family in {one.family for one in findings.fitting if not one.recipe}:
+                heappop(waiting)
+            else:
+                self._advance(findings.objective * (1 + _NEAR))
+
+    def _goes_on(self, reach: float) -> bool:
+        findings = self._findings
+        has_effort = (
+            self._refinements < self._most_refinements * (1 if findings.fitting else 4) and not findings.is_out_of_time
+        )
+        return has_effort and any(entry.bound < reach * findings.objective for entry in self._waiting)
+
+    def _advance(self, worth_simulating: float) -> None:
+        findings, waiting, priced = self._findings, self._waiting, self._priced
+        if not priced.has(waiting[0].arrangement):
+            soon = [one for one in nsmallest(4 * _BATCH, waiting) if one.bound < worth_simulating or one is waiting[0]]
+            priced.add(
+                [waiting[0].arrangement, *(one.arrangement for one in soon if not priced.has(one.arrangement))][:_BATCH]
+            )
         entry = heappop(waiting)
         if entry.candidate is None:
-            entry.candidate = Candidate(priced, seconds, entry.arrangement, entry.pipeline, findings)
-        elif entry.candidate.refine(solver, policy, findings.objective):
-            refinements += 1
+            entry.candidate = Candidate(priced, entry.arrangement, entry.pipeline, findings)
+        elif entry.candidate.refine(self._solver, worth_simulating):
+            self._refinements += 1
         else:
             findings.bound = min(findings.bound, entry.bound)
-            continue
-        if entry.pipeline.virtual_stages > 1 and not is_uniform:  # its stages are bounded as if they were contiguous
-            findings.bound = min(findings.bound, entry.bound)
+            return
+        if entry.pipeline.virtual_stages > 1 and not priced.screen.problem.blocks.is_uniform:
+            findings.bound = min(findings.bound, entry.bound)  # what follows takes its stages to be contiguous
         if entry.candidate.cuts is not None:
             entry.bound = max(entry.bound, entry.candidate.cuts.bound)
             heappush(waiting, entry)
-    findings.bound = min([findings.bound, *(entry.bound for entry in waiting)])
 
 
 def _search(problem: Problem, deadline: float, recipes: bool, free: bool) -> Findings:
@@ -151,7 +175,7 @@ def search(problem: Problem, seconds: float | None, device: str, started: float)
         plain = Problem(problem.graph, problem.cluster, Constraints(optimizer=given.optimizer), problem.min_plus)
         recipe = _search(plain, deadline, recipes=True, free=False).best_recipe
     best = min(findings.fitting, key=lambda one: (one.seconds, one.plan.devices.device_count))
-    gap = max(0.0, findings.objective / findings.bound - 1) if findings.bound else 0.0
+    gap = max(0.0, float(findings.objective / findings.bound) - 1) if findings.bound else 0.0
     report = SearchReport(gap, monotonic() - started, device, recipe and recipe.recipe, recipe and recipe.seconds)
     return replace(best.plan, search=report, notes=notes_on(problem, best.plan))
 

@@ -13,6 +13,7 @@ from planner.cost.simulator import simulate
 from planner.search.columns import Floats
 from planner.search.stages import Outline, SolvedStage, StageSolver
 from strategy.plan import Plan, Recipe
+from strategy.schedule import Schedule
 
 
 class Finalist(NamedTuple):
@@ -21,6 +22,10 @@ class Finalist(NamedTuple):
     seconds: float  # as simulated
     excess: Floats  # for each stage, the simulated bytes above its limit
     recipe: Recipe | None = None
+
+    @property
+    def family(self) -> tuple[int, Schedule]:
+        return len(self.plan.stages), self.plan.schedule
 
     @property
     def fits(self) -> bool:

@@ -107,7 +107,7 @@ class Network:
                     self._connect(weight, use, end, 1.0)
             optimizer = problem.constraints.optimizer if weight in analysis.differentiated else None
             prefetched = (PREFETCHED_WEIGHTS + 1) / len(graph.weights)
-            flops = problem.blocks.flops_per_weight[weight]
+            flops = problem.blocks.covering_flops[weight]
             how = WeightUse(
                 tensor.factors, tensor.dtype, optimizer, problem.is_training, is_read_backward, flops, prefetched
             )

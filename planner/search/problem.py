@@ -16,7 +16,7 @@ from strategy.graph import Graph
 from strategy.layout import Layout
 from strategy.strategy import Strategy
 
-AXIS_NAMES = ("replica", "data", "context", "tensor")
+# Unless a mesh is given, every mesh has the axes replica, data, context and tensor, some of them of one device.
 DATA_AXIS, CONTEXT_AXIS, TENSOR_AXIS = 1, 2, 3
 
 

@@ -13,7 +13,7 @@ from mesh import DeviceManager, InputError, ProcessMesh
 from planner.cost.site import Site
 from planner.search.columns import Column
 from planner.search.menus import Role
-from planner.search.problem import AXIS_NAMES, CONTEXT_AXIS, Problem
+from planner.search.problem import CONTEXT_AXIS, DATA_AXIS, Problem
 from strategy.graph import Shape
 from strategy.schedule import Schedule
 
@@ -63,7 +63,6 @@ def divisors(number: int) -> list[int]:
 class Space:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._given, self._cluster = problem, problem.constraints, problem.cluster
-        self._sites: dict[tuple[object, ...], Site] = {}
         given = self._given
         self._unit = prod(size or 1 for size in (given.dp or given.ep, given.tp, given.cp)) * (given.pp or 1)
         fixed = [mesh.process_ids for mesh in given.meshes]
@@ -186,15 +185,18 @@ class Space:
                     columns = {at: Column(site, count, len(stages)) for at, site in sites.items()}
                     yield Arrangement(stages, tuple(columns[at] for at in alike))
 
-    def mesh(self, arrangement: Arrangement, stage: int) -> tuple[ProcessMesh, list[int]]:
+    def mesh(self, arrangement: Arrangement, stage: int, tensor_axis_name: str) -> tuple[ProcessMesh, list[int]]:
         """A stage's mesh without the axes of one device, and which of the search's axes it keeps."""
         if self._given.meshes:
             return self._given.meshes[stage], list(range(len(self._problem.roles)))
         shape = arrangement.columns[stage].site.shape
-        kept = [axis for axis, size in enumerate(shape) if size > 1] or [1]
-        return ProcessMesh(
-            [shape[axis] for axis in kept], arrangement.stages[stage], [AXIS_NAMES[axis] for axis in kept]
-        ), kept
+        kept = [axis for axis, size in enumerate(shape) if size > 1] or [DATA_AXIS]
+        is_context = self._problem.roles[CONTEXT_AXIS] is Role.CONTEXT
+        wanted = ["replica", "data", "context" if is_context else "tensor", tensor_axis_name]
+        names = [wanted[axis] for axis in kept]
+        if names[-1] in names[:-1]:
+            names[-1] += "2"
+        return ProcessMesh([shape[axis] for axis in kept], arrangement.stages[stage], names), kept
 
     def pipelines(self, arrangement: Arrangement) -> list[Pipeline]:
         given, problem = self._given, self._problem

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -114,8 +115,8 @@ class StageSolver:
         rests: list[dict[str, dict[int, Choice]]] = [{"hub": {}, "send": {}, "receive": {}} for _ in outline.chunks]
         stages = []
         for stage, (network, solution) in enumerate(solved):
-            mesh, kept = self._space.mesh(arrangement, stage)
             picks = solution.choices
+            mesh, kept = self._space.mesh(arrangement, stage, self._innermost_use(network, picks))
             for key, menu in network.menus.items():
                 whole = choices_of(menu)[picks[key]]
                 choice = tuple(whole[axis] if size > 1 else UNUSED for axis, size in zip(kept, mesh.shape, strict=True))
@@ -147,6 +148,16 @@ class StageSolver:
             outline.pipeline.schedule,
             problem.constraints.optimizer,
         )
+
+    def _innermost_use(self, network: Network, picks: dict[Hashable, int]) -> str:
+        """Names the last axis for what it splits in most matrix products, since a free axis may do anything."""
+        analysis, uses = self._problem.graph.analysis, Counter({"tensor": 0})
+        for node, menu in network.menus.items():
+            if isinstance(node, int) and analysis.routines[node].heavy:
+                split = analysis.routines[node].rule.split_by(choices_of(menu)[picks[node]][-1])
+                trails = {"data": analysis.batch, "context": analysis.sequence}
+                uses[next((name for name, trail in trails.items() if trail.factors.get(node) in split), "tensor")] += 1
+        return uses.most_common(1)[0][0]
 
     def _stage_routes(
         self, network: Network, picks: dict[Hashable, int], column: int, kept: tuple[int, ...]

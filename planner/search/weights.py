@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ class WeightUse(NamedTuple):
     optimizer: str | None  # None if it takes no gradient
     is_training: bool
     is_read_backward: bool
-    flops_per_element: float  # the arithmetic that can hide its traffic
+    covering_flops: float  # the arithmetic that can hide its traffic
     prefetched_share: float  # of a one-stage model's weights, the share that is gathered at any moment
 
 
@@ -38,7 +37,7 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Flo
     partial = masks_where(states[..., 1] == PARTIAL)
     narrow, wide = weight.dtype.itemsize, widened(weight.dtype).itemsize
     rate = columns.priced(lambda gpu: best_flops(gpu, weight.dtype.name))
-    compute = weight.flops_per_element * prod(weight.factors) / (columns.devices * columns.micro_batches * rate)
+    compute = weight.covering_flops / (columns.devices * columns.micro_batches * rate)
     forward = compute * (_FORWARD_SHARE if weight.is_training else 1)
     window = np.minimum(1, weight.prefetched_share * columns.stages)
 
