@@ -142,7 +142,7 @@ class Replayer:
 
     def timing(self, phase: Phase, gradient_ready: Mapping[int, float] | None = None) -> Timing:
         """`gradient_ready` gives the times, before this pass starts, from which gradients can be reduced."""
-        timing, now = Timing(), 0.0
+        timing, now, in_background = Timing(), 0.0, 0.0
         background = min(gradient_ready.values(), default=0.0) if gradient_ready else 0.0
         ready: dict[Buffer, float] = {}  # for the buffers that the compute stream does not make
         for instruction in phase.instructions:
@@ -151,6 +151,7 @@ class Replayer:
             if isinstance(action, actions.Reshard) and action.background:
                 background = ready[writes[0]] = max(background, ready.get(reads[0], now)) + seconds
                 now += OVERLAP_SLOWDOWN * seconds
+                in_background += seconds
             elif isinstance(action, actions.Gradient) and gradient_ready:
                 ready[writes[0]] = gradient_ready[action.tensor]
             elif isinstance(action, actions.Store):
@@ -169,7 +170,8 @@ class Replayer:
                     timing.gradient_done[action.tensor] = max(now, ready.get(reads[0], 0.0))
                 elif isinstance(action, actions.Optimize):
                     timing.optimizer_start, timing.optimizer_end = now - seconds, now
-        timing.seconds = max(now, background)
+        # What is still in flight at the end goes on behind the next pass, unless the stream can never catch up.
+        timing.seconds = max(now, in_background)
         return timing
 
     def footprint(self, phase: Phase) -> Footprint:
