@@ -6,6 +6,7 @@ Memory is priced: the least of seconds + price x (bytes - limit) is a bound at a
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -103,6 +104,6 @@ class StageBounds:
         reserves = (self._reserves[spans.stages] * is_present[..., None]).max(axis=1)
         reserve = np.take_along_axis(reserves, is_full + (raised > 0), axis=1)
         limits = self.usable_bytes[stage] - reserve
-        bounds = (costs - self._prices[stage] * limits[..., None]).max(axis=-1)
+        bounds = reduce(np.maximum, np.moveaxis(costs - self._prices[stage] * limits[..., None], -1, 0))
         least_bytes = costs[..., -1] / self._prices[stage, -1] + reserve
         return np.where(bounds > _HOPELESS * self._usual[stage] + costs[..., 0], np.inf, bounds), limits, least_bytes

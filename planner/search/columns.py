@@ -28,13 +28,13 @@ class Column(NamedTuple):
 class Columns:
     """Sets of mesh axes are bit masks here."""
 
-    def __init__(self, columns: Sequence[Column]) -> None:
+    def __init__(self, columns: Sequence[Column], memory_slack: float = 1.0) -> None:
         self.all = columns
         sites = {site: index for index, site in enumerate(dict.fromkeys(column.site for column in columns))}
         which = [sites[column.site] for column in columns]
         self.shapes = np.array([site.shape for site in sites], dtype=float)[which].T  # [axis, column]
         self.devices = self.shapes.prod(axis=0)
-        self.usable_bytes = np.array([site.usable_bytes for site in sites], dtype=float)[which]
+        self.usable_bytes = np.array([site.usable_bytes for site in sites], dtype=float)[which] * memory_slack
         self.micro_batches = np.array([column.micro_batches for column in columns], dtype=float)
         self.stages = np.array([column.stages for column in columns], dtype=float)
         # Work done once a step is spread over the micro-batches, and over the slots of a typical pipeline bubble.

@@ -29,14 +29,16 @@ from strategy.recompute import Recompute
 TARGET_GAP = 0.004
 _TIE = 0.001
 _NEAR = 0.04
-_RUNNERS_UP = 2
+_RUNNERS_UP = 3
+_DOUBTFUL_MISS = 2
+_PROMISING = 0.93  # of the best objective: a candidate that looks so good is solved out of turn
 _BATCH = 64  # arrangements priced together
 _EFFORT = 24_000  # ops solved exactly, after which the search stops with the gap that remains
 _REFINEMENT_OVERHEAD = 60  # in ops
 _LEAST_REFINEMENTS = 12
 
 
-@dataclass
+@dataclass(eq=False)
 class _Waiting:
     bound: float
     arrangement: Arrangement
@@ -67,7 +69,7 @@ def _explore(
     arrangements = [one for ranks in device_sets for one in space.arrangements(ranks) if space.pipelines(one)]
     if not arrangements:
         return False
-    screen, policy = Screen(problem, arrangements), Policy.of(problem.constraints)
+    screen, policy = Screen(problem, arrangements, findings.memory_slack), Policy.of(problem.constraints)
     seconds, solver = screen.least_seconds(policy), StageSolver(screen, space)
     waiting: list[_Waiting] = []
     bounded = []
@@ -88,6 +90,7 @@ class _BestFirst:
     def __init__(self, priced: PricedBlocks, solver: StageSolver, waiting: list[_Waiting], findings: Findings) -> None:
         self._priced, self._solver, self._waiting, self._findings = priced, solver, waiting, findings
         ops = len(priced.screen.problem.menus) + _REFINEMENT_OVERHEAD
+        self._opened = 0
         self._refinements, self._most_refinements = 0, max(_LEAST_REFINEMENTS, _EFFORT // ops)
         heapify(waiting)
 
@@ -98,8 +101,9 @@ class _BestFirst:
         findings.bound = min([findings.bound, *(entry.bound for entry in waiting)])
 
         # The objective only approximates overlap and bubbles, so the best of other pipelines meet in the simulator.
-        most = len(findings.fitting) + _RUNNERS_UP
-        while self._goes_on(1 + _NEAR) and len(findings.fitting) < most:
+        if findings.fitting:
+            self._most_refinements = self._refinements + _RUNNERS_UP
+        while self._goes_on(1 + _NEAR):
             if waiting[0].family in {one.family for one in findings.fitting if not one.recipe}:
                 heappop(waiting)
             else:
@@ -110,7 +114,22 @@ class _BestFirst:
         has_effort = (
             self._refinements < self._most_refinements * (1 if findings.fitting else 4) and not findings.is_out_of_time
         )
-        return has_effort and any(entry.bound < reach * findings.objective for entry in self._waiting)
+        return (
+            has_effort
+            and min((entry.bound for entry in self._waiting[:_BATCH]), default=np.inf) < reach * findings.objective
+        )
+
+    def _next(self) -> _Waiting:
+        """The least bound, or now and then the best plan in sight, since a good plan makes the others quick to bound."""
+        waiting = self._waiting
+        if self._opened >= _BATCH:
+            self._opened = 0
+            best = min((one for one in waiting if one.candidate), default=None)
+            if best and best.bound < _PROMISING * self._findings.objective:
+                waiting.remove(best)
+                heapify(waiting)
+                return best
+        return heappop(waiting)
 
     def _advance(self, worth_simulating: float) -> None:
         findings, waiting, priced = self._findings, self._waiting, self._priced
@@ -119,8 +138,9 @@ class _BestFirst:
             priced.add(
                 [waiting[0].arrangement, *(one.arrangement for one in soon if not priced.has(one.arrangement))][:_BATCH]
             )
-        entry = heappop(waiting)
+        entry = self._next()
         if entry.candidate is None:
+            self._opened += 1
             entry.candidate = Candidate(priced, entry.arrangement, entry.pipeline, findings)
         elif entry.candidate.refine(self._solver, worth_simulating):
             self._refinements += 1
@@ -134,8 +154,8 @@ class _BestFirst:
             heappush(waiting, entry)
 
 
-def _search(problem: Problem, deadline: float, recipes: bool, free: bool) -> Findings:
-    space, findings = Space(problem), Findings(deadline)
+def _search(problem: Problem, findings: Findings, recipes: bool, free: bool) -> Findings:
+    space = Space(problem)
     whole, smaller = space.device_sets()
     is_allowed = _explore(problem, space, whole, findings, recipes, free)
     if is_allowed and not findings.fitting:  # fewer devices have less memory still, unless the rest are smaller ones
@@ -167,13 +187,17 @@ def search(problem: Problem, seconds: float | None, device: str, started: float)
     require_room(problem)
     deadline = np.inf if seconds is None else started + seconds
     is_recipe_allowed = not (given.meshes or given.pins)
-    findings = _search(problem, deadline, recipes=is_recipe_allowed, free=True)
+    findings = _search(problem, Findings(deadline), recipes=is_recipe_allowed, free=True)
+    needed, usable = findings.least_bytes
+    if not findings.fitting and usable < needed < _DOUBTFUL_MISS * usable:
+        # The search adds up buffers that never coexist, so the simulator judges a near miss.
+        findings = _search(problem, Findings(deadline, 1.01 * needed / usable), recipes=is_recipe_allowed, free=True)
     if not findings.fitting:
-        raise does_not_fit(problem, *findings.least_bytes)
+        raise does_not_fit(problem, needed, usable)
     recipe = findings.best_recipe
     if not is_recipe_allowed and not findings.is_out_of_time:
         plain = Problem(problem.graph, problem.cluster, Constraints(optimizer=given.optimizer), problem.min_plus)
-        recipe = _search(plain, deadline, recipes=True, free=False).best_recipe
+        recipe = _search(plain, Findings(deadline), recipes=True, free=False).best_recipe
     best = min(findings.fitting, key=lambda one: (one.seconds, one.plan.devices.device_count))
     gap = max(0.0, float(findings.objective / findings.bound) - 1) if findings.bound else 0.0
     report = SearchReport(gap, monotonic() - started, device, recipe and recipe.recipe, recipe and recipe.seconds)

@@ -51,6 +51,7 @@ def simulated(
 @dataclass
 class Findings:
     deadline: float = np.inf
+    memory_slack: float = 1.0  # how far the search's memory model may exceed a limit; the simulator's never may
     fitting: list[Finalist] = field(default_factory=list)
     bound: float = np.inf  # the least bound of everything that has been set aside
     least_bytes: tuple[float, float] = (np.inf, 1.0)  # the nearest miss: bytes needed, and bytes at hand

@@ -58,10 +58,11 @@ class Problem:
         return Payload(held.factors, self.graph.analysis.batch.positions.get(tensor), held.dtype.itemsize)
 
     def _pin(self, pattern: str, pin: Strategy | Layout) -> None:
-        """An op's name wins over a weight's, since ops are named after their weights."""
+        """Ops are named after their weights. Where both match, a pin on one tensor means the weight."""
         graph = self.graph
         ops = {graph.nodes[node].name: node for node in graph.analysis.planned}
-        for names, pins in ((ops, self.node_pins), (graph.parameters, self.weight_pins)):
+        kinds = [(ops, self.node_pins), (graph.parameters, self.weight_pins)]
+        for names, pins in kinds[:: -1 if isinstance(pin, Layout) or pin.input_count == 1 else 1]:
             if found := [name for name in names if name == pattern or fnmatchcase(name, pattern)]:
                 for name in found:
                     self._check_pin(name, names[name], pin, is_op=names is ops)

@@ -25,9 +25,9 @@ from strategy.schedule import Schedule
 Settings = tuple[Arrangement, Pipeline, Policy, Recompute]
 
 _BATCH = 24  # arrangements priced together
-_NEAR = 0.02  # recipes this close to the best objective are simulated too
-_SIMULATED = 2  # at most so many that fit
-_ATTEMPTS = 12
+_NEAR = 0.03  # recipes this close to the best objective are simulated too
+_EFFORT = 2500  # ops simulated in recipes that fit, though never fewer than two of those
+_MISSES = 10  # recipes that turn out not to fit
 _DOUBT = 1.03  # of the search's memory model: a recipe that misses by less is left to the simulator
 _TINY_PRICE = 1e-7  # too small to change a choice, so that its effect on the cost gives the bytes
 
@@ -86,9 +86,10 @@ class RecipeSearch:
         """`bounded` has a lower bound for each arrangement, in rising order."""
         waiting = [pair for pair in reversed(bounded) if self._is_uniform(pair[1])]
         ranked: list[tuple[float, int, Settings]] = []
-        order, attempts, found = count(), 0, 0
+        order, misses, found = count(), 0, 0
+        enough = max(2, _EFFORT // (len(self._problem.menus) + 100))
         best = min((one.objective for one in findings.fitting if one.recipe), default=np.inf)
-        while attempts < _ATTEMPTS and found < _SIMULATED and not findings.is_out_of_time:
+        while misses < _MISSES and found < enough and not findings.is_out_of_time:
             target = min(ranked[0][0] if ranked else np.inf, best * (1 + _NEAR))
             if waiting and waiting[-1][0] < target:
                 batch = [waiting.pop()[1] for _ in range(_BATCH) if waiting and waiting[-1][0] < target]
@@ -98,7 +99,7 @@ class RecipeSearch:
                 objective, _, recipe = heappop(ranked)
                 finalist = realised(self._problem, self._solver, recipe_outline(self._problem, *recipe))
                 findings.add(finalist)
-                attempts, found = attempts + 1, found + finalist.fits
+                misses, found = misses + (not finalist.fits), found + finalist.fits
                 best = min(best, objective) if finalist.fits else best
             else:
                 return

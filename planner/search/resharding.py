@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from itertools import product
+from itertools import combinations, product
 from typing import NamedTuple
 
 import networkx as nx
@@ -42,20 +42,14 @@ def visited_states(source: Side, target: Side) -> AxisStates:
 
 
 @lru_cache(maxsize=2**8)
-def single_moves(visited: AxisStates) -> tuple[Ints, dict[MoveKind, tuple[Ints, Ints]]]:
-    """Every layout as states[layout, axis], and the pairs of them that each kind of move joins."""
+def single_moves(visited: AxisStates) -> tuple[Ints, dict[MoveKind, tuple[Ints, Ints, Ints]]]:
+    """Every layout as states[layout, axis], and for each kind of move its sources, targets and masks of axes."""
     states = np.array(list(product(*visited)), dtype=np.int64)
     before, after = states[:, None], states[None]
-    changed = before != after
-    possible = changed.any(axis=-1)
-    for outer, inner in zip(*np.triu_indices(len(visited), 1), strict=True):
-        for end in (before, after):  # an axis cannot leave or join a factor that an inner axis goes on splitting
-            possible &= ~(
-                changed[..., outer]
-                & ~changed[..., inner]
-                & (end[..., outer] == end[..., inner])
-                & (end[..., inner] >= 0)
-            )
+    moves = before != after
+    for outer, inner in combinations(range(len(visited)), 2):
+        for end in (before, after):  # pieces nest, so an axis that leaves or joins a factor moves those inside it too
+            moves[..., inner] |= moves[..., outer] & (end[..., outer] == end[..., inner]) & (end[..., inner] >= 0)
     changes = {
         MoveKind.SLICE: (before == REPLICATED) & (after >= 0),
         MoveKind.MASK: (before == REPLICATED) & (after == PARTIAL),
@@ -64,8 +58,9 @@ def single_moves(visited: AxisStates) -> tuple[Ints, dict[MoveKind, tuple[Ints, 
         MoveKind.ALL_REDUCE: (before == PARTIAL) & (after == REPLICATED),
         MoveKind.ALL_TO_ALL: (before >= 0) & (after >= 0),
     }
-    pairs = {kind: np.nonzero(possible & (change | ~changed).all(axis=-1)) for kind, change in changes.items()}
-    return states, {kind: (pair[0], pair[1]) for kind, pair in pairs.items() if len(pair[0])}
+    masks = masks_where(moves)
+    pairs = {kind: np.nonzero((masks > 0) & (change | ~moves).all(axis=-1)) for kind, change in changes.items()}
+    return states, {kind: (pair[0], pair[1], masks[pair]) for kind, pair in pairs.items() if len(pair[0])}
 
 
 class RouteTable:
@@ -77,16 +72,17 @@ class RouteTable:
         self.bytes = shards.prod(axis=0) * payload.itemsize
         self._moves = np.full((count, count, len(columns)), np.inf, dtype=np.float32)
         self._moves[range(count), range(count)] = 0
-        for kind, (sources, targets) in moves.items():
-            self._moves[sources, targets] = self._price(columns, kind, shards, sources, targets)
+        for kind, (sources, targets, masks) in moves.items():
+            self._moves[sources, targets] = self._price(columns, kind, shards, sources, targets, masks)
         self.seconds: Floats = self._moves
         # A best route changes each axis that can move at most three times, and each squaring doubles the moves.
         for _ in range((3 * sum(len(states) > 1 for states in visited) - 1).bit_length()):
             self.seconds = min_plus(self.seconds, self.seconds)
         self._graphs: dict[int, nx.DiGraph[int]] = {}
 
-    def _price(self, columns: Columns, kind: MoveKind, shards: Floats, sources: Ints, targets: Ints) -> Floats:
-        masks = masks_where(self.states[sources] != self.states[targets])
+    def _price(
+        self, columns: Columns, kind: MoveKind, shards: Floats, sources: Ints, targets: Ints, masks: Ints
+    ) -> Floats:
         before, after, ranks = self.bytes[sources], self.bytes[targets], columns.ranks[masks]
         if kind.is_local:
             return np.where(ranks > 1, columns.streaming(2 * after), 0)

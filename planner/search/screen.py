@@ -23,12 +23,12 @@ MODES = tuple(Recompute)
 
 
 class Screen:
-    def __init__(self, problem: Problem, arrangements: Sequence[Arrangement]) -> None:
+    def __init__(self, problem: Problem, arrangements: Sequence[Arrangement], memory_slack: float = 1.0) -> None:
         self.problem, self.arrangements = problem, arrangements
         self._index = {
             column: at for at, column in enumerate(dict.fromkeys(c for one in arrangements for c in one.columns))
         }
-        self.columns = Columns(list(self._index))
+        self.columns = Columns(list(self._index), memory_slack)
         self.tables = Tables(self.columns, problem.min_plus)
         self._networks: dict[tuple[int, Recompute, bool], Network] = {}
         self._links: dict[int, tuple[StageMap, list[Link]]] = {}

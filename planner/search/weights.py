@@ -45,7 +45,7 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Flo
         return np.asarray(elements * np.min(np.ceil(shards / columns.ranks[masks]) / shards, axis=0, initial=1))
 
     def exposed(seconds: Floats, hidden: Floats) -> Floats:
-        return np.asarray(np.maximum(seconds - hidden, 0) + OVERLAP_SLOWDOWN * np.minimum(seconds, hidden))
+        return np.asarray(seconds - (1 - OVERLAP_SLOWDOWN) * np.clip(hidden, 0, seconds))
 
     def moving(kind: MoveKind, size: Floats, masks: Ints) -> Floats:
         return columns.collective(kind, size, masks) if masks.any() else np.zeros_like(elements)
@@ -70,7 +70,8 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Flo
             update = columns.streaming(updated * optimizer_traffic(weight.optimizer, weight.dtype)) - columns.streaming(
                 0
             )
-            each_step = exposed(reduce, compute - forward) + exposed(regather, forward) + update
+            # Each step's traffic hides behind what one micro-batch's own traffic leaves of its compute.
+            each_step = exposed(reduce, compute - forward - backward) + exposed(regather, forward - gather) + update
             accumulate = columns.streaming(3 * wide * gradient) * (1 - 1 / columns.micro_batches)
             seconds = seconds + accumulate + each_step * columns.step_share
             has_master = (wide != narrow) | (columns.ranks[spread] != columns.ranks[weight_axes])
