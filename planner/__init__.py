@@ -11,14 +11,16 @@ if TYPE_CHECKING:
     from planner.api import estimate, plan
     from planner.frontend.models import load, open_model
     from planner.frontend.tracing import Spec, trace
+    from planner.runtime.job import join
     from planner.runtime.trainer import Trainer
 
-__all__ = ["Spec", "Trainer", "estimate", "load", "nn", "open_model", "plan", "trace"]
+__all__ = ["Spec", "Trainer", "estimate", "join", "load", "nn", "open_model", "plan", "trace"]
 
 _MODULES = {
     "Spec": "frontend.tracing",
     "Trainer": "runtime.trainer",
     "estimate": "api",
+    "join": "runtime.job",
     "load": "frontend.models",
     "open_model": "frontend.models",
     "plan": "api",

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from threading import Condition, Thread
 from typing import Any
+
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs every connection that closes
 
 import grpc
 
@@ -45,7 +48,7 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -63,7 +66,7 @@ class _DaemonThreads(Executor):
 
 class Server:
     def __init__(self, manager: GroupManager, host: str, port: int, token: str | None) -> None:
-        if not token and not _is_loopback(host):
+        if not token and not is_loopback(host):
             raise InputError(f"Other hosts could reach {host!r}. Give a token, or listen on 127.0.0.1.")
         wanted = join_address(host, whole_number(port, "The port", 0, 65535))
         self._manager, self._token = manager, (token or "").encode()

@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(argv: Sequence[str] | None) -> Status:
     arguments = build_parser().parse_args(argv)
-    from mesh.errors import DoesNotFitError, InputError
+    from mesh import DoesNotFitError, GroupError, InputError
 
     module = import_module(f"planner.cli.{'running' if arguments.command == 'run' else 'planning'}")
     try:
@@ -54,7 +54,7 @@ def _dispatch(argv: Sequence[str] | None) -> Status:
         return _report(error, Status.DOES_NOT_FIT)
     except InputError as error:
         return _report(error, Status.BAD_INPUT)
-    except CommandFailedError as error:
+    except (CommandFailedError, GroupError) as error:
         return _report(error, Status.FAILED)
     except MemoryError:
         return _report("this machine ran out of memory.", Status.FAILED)
@@ -62,7 +62,10 @@ def _dispatch(argv: Sequence[str] | None) -> Status:
 
 
 def _report(message: object, status: Status) -> Status:
-    print(f"meshplan: {message}", file=sys.stderr)
+    """Under a launcher the other ranks hear of it, and what all of them would say is said by rank 0 alone."""
+    job = sys.modules.get("planner.runtime.job")
+    if not job or job.leave(f"failed: {message}", status):
+        print(f"meshplan: {message}", file=sys.stderr)
     return status
 
 

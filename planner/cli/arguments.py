@@ -48,7 +48,7 @@ def build_parser() -> ArgumentParser:
     _add_job(estimate, "Flags left out are 1, 0 or off, and --dp takes the remaining devices.", searches=False)
     for one in (plan, estimate):
         one.add_argument("-o", "--output", metavar="FILE", help="save the plan")
-    run = command("run", "train under a plan, with all of its ranks in this process", f"{job} --steps N")
+    run = command("run", "train under a plan: all ranks in this process, or under a launcher one", f"{job} --steps N")
     _add_job(run, _SEARCHED, needs_cluster=False)
     _add_training(run)
     command("show", "print a saved plan", "FILE").add_argument("file", metavar="FILE", help="as saved with -o")
@@ -92,6 +92,7 @@ def _add_training(parser: ArgumentParser) -> None:
     add("--text", metavar="FILE", help="UTF-8 text to train on (default: seeded random tokens)")
     add("--check", action="store_true", help="compare the losses and the first gradients with one unsharded rank's")
     add("--lr", type=float, metavar="X", help=f"default: {PRETRAINED_LR:g} from pretrained weights, else {FRESH_LR:g}")
+    add("--timeout", type=float, metavar="N", help="seconds to wait for another rank before failing (default: 600)")
     add("--seed", **_COUNT, default=0, help="of random weights, random tokens and dropout (default: 0)")
 
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from math import isfinite
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import planner
 from cuda_kernels import Backend
@@ -14,8 +14,10 @@ from mesh.errors import DoesNotFitError, InputError
 from planner.cli import CommandFailedError
 from planner.cli.arguments import FRESH_LR, PRETRAINED_LR, flag
 from planner.cli.planning import SEARCH_FLAGS, cluster_of, given, graph_of, options_of, print_json
+from planner.runtime.agreement import require_matching_size
 from planner.runtime.check import Record, Verdict, compare, record, reference_plan
 from planner.runtime.hosting import deal_ranks, require_room
+from planner.runtime.job import Job, join
 from planner.runtime.trainer import Trainer, TrainingError, checked_lr
 from strategy.plan import Plan
 from strategy.summary.text import counted, seconds_text
@@ -28,44 +30,49 @@ def run(arguments: Namespace) -> None:
     lr = None if arguments.lr is None else checked_lr(arguments.lr)
     if arguments.plan is None and arguments.cluster is None:
         raise InputError("Give a cluster to plan for with --cluster, or a saved plan with --plan.")
+    job = join(arguments.device, arguments.timeout)
     saved = None if arguments.plan is None else _saved_plan(arguments)
     cluster = saved.cluster if saved else cluster_of(arguments)
+    require_matching_size(job, cluster.device_count)
     model = planner.open_model(arguments.model)
     graph = graph_of(model, arguments)
     if saved:
         saved.require_graph(graph)
     batches = model.batches(graph, text=arguments.text, seed=seed)
-    plan = saved or planner.plan(graph, cluster, **options_of(arguments))
+    plan = saved or job.shared_plan(lambda: planner.plan(graph, cluster, **options_of(arguments)))
 
     # Whatever can refuse the run comes before the weights, which may be a long download.
-    backends = deal_ranks(plan, arguments.device)
+    backends = job.transport.backends if job.transport else deal_ranks(plan, arguments.device)
     require_room(plan, backends)
-    reference = _checked_reference(plan, arguments.device) if arguments.check else None
+    reference = _checked_reference(plan, arguments.device) if arguments.check and not job.rank else None
     params = model.weights(graph, seed)
     if lr is None:
         lr = PRETRAINED_LR if model.pretrained else FRESH_LR
-    print(plan, end="\n\n", file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    if not job.rank:
+        print(plan, end="\n\n", file=sys.stderr if arguments.json else sys.stdout, flush=True)
 
-    def train(one: Plan, label: str) -> tuple[Record, float]:
-        trainer, started = Trainer(one, params, lr=lr, seed=seed, device=arguments.device), monotonic()
+    def train(one: Plan, among: Job, label: str) -> tuple[Record, float]:
+        trainer, started = Trainer(one, params, lr=lr, seed=seed, device=arguments.device, job=among), monotonic()
         try:
-            found = record(trainer, batches, steps, with_tensors=arguments.check, progress=label)
+            found = record(trainer, batches, steps, with_tensors=arguments.check, progress=None if job.rank else label)
         except TrainingError as error:
             raise CommandFailedError(str(error)) from error
         return found, monotonic() - started
 
-    found, seconds = train(plan, counted(len(backends), "rank"))
-    verdict = compare(graph, found, train(reference, "check")[0]) if reference else None
-    if arguments.json:
-        print_json(_as_dict(found, seconds, backends, verdict))
-    else:
+    found, seconds = train(plan, job, counted(plan.devices.device_count, "rank"))
+    verdict = compare(graph, found, train(reference, Job(), "check")[0]) if reference else None
+    if arguments.check:
+        verdict = Verdict(*job.all_gather(verdict)[0])
+    if arguments.json and not job.rank:
+        print_json(_as_dict(found, seconds, _Placement.of(plan, job, backends), verdict))
+    elif not job.rank:
         weights = "pretrained" if model.pretrained else "seeded random"
         _print_losses(found.losses)
         print(f"Ran {counted(steps, 'step')} in {seconds_text(seconds)}, from {weights} weights.")
-        print(_placement(plan, backends))
+        print(_Placement.of(plan, job, backends).describe(plan.cluster.device_count))
     if verdict and not verdict.passed:
         raise CommandFailedError(str(verdict))
-    if verdict and not arguments.json:
+    if verdict and not (arguments.json or job.rank):
         print(verdict)
 
 
@@ -93,15 +100,25 @@ def _checked_reference(plan: Plan, device: str) -> Plan:
     return reference
 
 
-def _gpu_count(backends: Mapping[int, Backend]) -> int:
-    return len({backend.index for backend in backends.values() if backend.name == "cupy"})
+class _Placement(NamedTuple):
+    backend: str
+    ranks: int
+    gpus: int
+    processes: int
 
+    @classmethod
+    def of(cls, plan: Plan, job: Job, backends: Mapping[int, Backend]) -> "_Placement":
+        name, ranks = next(iter(backends.values())).name, plan.devices.device_count
+        gpus = ranks if job.transport else len({backend.index for backend in backends.values()})
+        return cls(name, ranks, gpus if name == "cupy" else 0, job.size)
 
-def _placement(plan: Plan, backends: Mapping[int, Backend]) -> str:
-    gpus, idle = _gpu_count(backends), plan.cluster.device_count - len(backends)
-    where = f"{counted(gpus, 'CUDA device')}, through CuPy" if gpus else "the CPU, through NumPy"
-    unused = f" The plan leaves {idle:,} of the cluster's {plan.cluster.device_count:,} devices idle." if idle else ""
-    return f"{counted(len(backends), 'rank')} ran on {where}.{unused}"
+    def describe(self, devices: int) -> str:
+        where = f"{counted(self.gpus, 'CUDA device')}, through CuPy" if self.gpus else "the CPU, through NumPy"
+        if self.processes > 1:
+            where += f" and {'NCCL' if self.gpus else 'MPI'}, with a process for each"
+        idle = devices - self.ranks
+        unused = f" The plan leaves {idle:,} of the cluster's {devices:,} devices idle." if idle else ""
+        return f"{counted(self.ranks, 'rank')} ran on {where}.{unused}"
 
 
 def _print_losses(losses: list[float]) -> None:
@@ -111,15 +128,13 @@ def _print_losses(losses: list[float]) -> None:
             print(f"step {step:>{len(str(len(losses)))}}  loss {loss:.4f}")
 
 
-def _as_dict(found: Record, seconds: float, backends: Mapping[int, Backend], verdict: Verdict | None) -> dict[str, Any]:
+def _as_dict(found: Record, seconds: float, placement: _Placement, verdict: Verdict | None) -> dict[str, Any]:
     def number(value: float) -> float | None:
         return value if isfinite(value) else None  # JSON has no NaN
 
     data = {
         "losses": [number(loss) for loss in found.losses],
-        "backend": next(iter(backends.values())).name,
-        "ranks": len(backends),
-        "gpus": _gpu_count(backends),
+        **placement._asdict(),
         "seconds": seconds,
     }
     if verdict:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from mesh.errors import InputError
 from planner.runtime.assembly import HostArray
+from planner.runtime.job import Job
 from planner.runtime.trainer import Trainer
 from strategy.graph import Graph, is_float
 from strategy.plan import Plan
@@ -50,10 +51,9 @@ def check(plan: Plan, params: Any, batches: Iterable[Any], **settings: Any) -> V
     listed = [] if isinstance(batches, Mapping) else list(batches)
     if not listed:
         raise InputError("check needs a list of one or more batches, such as [batch].")
-    found, expected = (
-        record(Trainer(one, params, **settings), listed.__getitem__, len(listed))
-        for one in (plan, reference_plan(plan))
-    )
+    found = record(Trainer(plan, params, **settings), listed.__getitem__, len(listed))
+    settings["job"] = Job()
+    expected = record(Trainer(reference_plan(plan), params, **settings), listed.__getitem__, len(listed))
     return compare(plan.graph, found, expected)
 
 

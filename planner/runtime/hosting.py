@@ -21,20 +21,24 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 _REMEDY = "Use a smaller model, batch or micro-batch, recomputation, or a machine with more memory."
 
 
-def deal_ranks(plan: Plan, device: str = "auto") -> dict[int, Backend]:
-    """Ranks go round the GPUs in order, so a cluster of this machine's size gets one for each rank."""
+def open_device(device: str, turn: int = 0) -> Backend:
+    """The CPU, or the GPU whose turn it is."""
     if device not in DEVICES:
         raise InputError(f"Unknown device {device!r}. {suggest(str(device), DEVICES)}")
+    if device == "cpu" or (device == "auto" and not cuda_device_count()):
+        return open_backend("cpu")
+    return open_backend("cuda", turn % max(1, cuda_device_count()))
+
+
+def deal_ranks(plan: Plan, device: str = "auto") -> dict[int, Backend]:
+    """Ranks go round the GPUs in order, so a cluster of this machine's size gets one for each rank."""
     ranks = sorted(plan.devices.ranks)
     if len(ranks) > MAX_HOSTED_RANKS:
         raise InputError(
             f"The plan has {len(ranks):,} ranks, and one process hosts at most {MAX_HOSTED_RANKS}. "
             "To run the model here, plan it for a smaller cluster."
         )
-    if device == "cpu" or (device == "auto" and not cuda_device_count()):
-        return dict.fromkeys(ranks, open_backend("cpu"))
-    gpus = [open_backend("cuda", index) for index in range(max(1, cuda_device_count()))]
-    return {rank: gpus[order % len(gpus)] for order, rank in enumerate(ranks)}
+    return {rank: open_device(device, turn) for turn, rank in enumerate(ranks)}
 
 
 def require_room(plan: Plan, backends: Mapping[int, Backend]) -> None:
@@ -43,7 +47,7 @@ def require_room(plan: Plan, backends: Mapping[int, Backend]) -> None:
     transient: Counter[str] = Counter()
     places: dict[str, Backend] = {}
     for stage, memory in zip(plan.stages, (plan.prediction or simulate(plan)).memory, strict=True):
-        for rank in stage.mesh.process_ids:
+        for rank in backends.keys() & stage.mesh.process_ids:
             place = f"GPU {backends[rank].index}" if backends[rank].name == "cupy" else "the host"
             places[place] = backends[rank]
             held[place] += sum(memory) - memory.transient

@@ -103,25 +103,30 @@ class Interpreter:
                 del live[buffer]
 
     def _move(self, instruction: Instruction, arrays: Sequence[Array], place: Place) -> RankWork[list[Array]]:
+        action, _, writes, _ = instruction
+        if not isinstance(action, actions.Send | actions.Receive):
+            return [(yield from self._reshard(instruction, place)(arrays[0], self._backend))]
+        transfer, tag = self._transfer(instruction, place), (action.tag, place.micro_batch)
+        if writes:
+            return [(yield from transfer.receive(writes[0].dtype, tag, self._backend))]
+        yield from transfer.send(arrays[0], tag, self._backend)
+        return []
+
+    def _reshard(self, instruction: Instruction, place: Place) -> BoundReshard:
         action, reads, writes, _ = instruction
-        mesh, micro = self._stage.mesh, place.micro_batch
-        if isinstance(action, actions.Reshard):
-            source, target = reads[0].sharding, writes[0].sharding
-            key = (action.move, action.how, source, target, source.batch is not None and micro)
-            reshard = self._bind(key, BoundReshard, action, source, target, mesh, self._rank, place)
-            return [(yield from reshard(arrays[0], self._backend))]
+        assert isinstance(action, actions.Reshard)
+        source, target = reads[0].sharding, writes[0].sharding
+        key = (action.move, action.how, source, target, source.batch is not None and place.micro_batch)
+        return self._bind(key, BoundReshard, action, source, target, self._stage.mesh, self._rank, place)
+
+    def _transfer(self, instruction: Instruction, place: Place) -> BoundTransfer:
+        action, reads, writes, _ = instruction
         assert isinstance(action, actions.Send | actions.Receive)
         (buffer,) = reads or writes
-        here, there = (
-            (mesh, buffer.sharding),
-            (self._program.stages[action.stage].mesh, buffer.sharding.laid_out(action.layout)),
-        )
+        here = self._stage.mesh, buffer.sharding
+        there = self._program.stages[action.stage].mesh, buffer.sharding.laid_out(action.layout)
         ends = (here, there) if reads else (there, here)
-        transfer = self._bind((action, micro), BoundTransfer, *ends, self._rank, place, bool(reads))
-        if reads:
-            yield from transfer.send(arrays[0], (action.tag, micro), self._backend)
-            return []
-        return [(yield from transfer.receive(buffer.dtype, (action.tag, micro), self._backend))]
+        return self._bind((action, place.micro_batch), BoundTransfer, *ends, self._rank, place, bool(reads))
 
     def _locally(
         self, instruction: Instruction, arrays: Sequence[Array], place: Place, request: StepRequest

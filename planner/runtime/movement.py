@@ -83,7 +83,7 @@ class BoundTransfer:
             for sender, held, receiver, wanted in _pairs(source, target, place)
             if rank == (sender if sending else receiver)
         ]
-        pieces = [(peer, box) for peer, box in pieces if all(extent(box))]
+        pieces = sorted((peer, box) for peer, box in pieces if all(extent(box)))
         self._boxes = tuple(box for _, box in pieces)
         self._messages = [(peer, prod(extent(box))) for peer, box in pieces]
 
@@ -96,8 +96,15 @@ class BoundTransfer:
 
     def receive(self, dtype: DType, tag: Hashable, backend: Backend) -> RankWork[Array]:
         parts = []
-        for peer, count in self._messages:
-            parts.append((yield Receive(peer, tag, count, dtype)))
+        for request in self.receives(dtype, tag):
+            parts.append((yield request))
+        return self.join(parts, dtype, backend)
+
+    def receives(self, dtype: DType, tag: Hashable) -> list[Receive]:
+        """By the sender's rank."""
+        return [Receive(peer, tag, count, dtype) for peer, count in self._messages]
+
+    def join(self, parts: list[Array], dtype: DType, backend: Backend) -> Array:
         if not parts:
             return backend.xp.empty(self._shape, dtype)
         flat = parts[0] if len(parts) == 1 else backend.kernels["concatenate"](*parts, axis=0)

@@ -66,6 +66,7 @@ class RankState:
         self.moments: dict[int, list[Array]] = {}
         self.gradients: dict[int, Array] = {}
         self.updates_begun = 0
+        self.updates_gathered = 0  # with a process to itself, a rank gathers new weights only as the next step begins
         for index, layout in layouts.items():
             dtype = graph.tensors[index].dtype
             self.weights[index] = self._load(values[index], index, layout.weight, dtype)

@@ -1,4 +1,4 @@
-"""Trains a model under a plan, with all of the plan's ranks in this process."""
+"""Trains a model under a plan: all of its ranks in this process, or under a launcher one."""
 
 from __future__ import annotations
 
@@ -8,18 +8,23 @@ from dataclasses import replace
 from math import isfinite, sqrt
 from typing import Any
 
+import numpy as np
+
 from cuda_kernels import Backend
-from cuda_kernels.transport import LocalTransport
+from cuda_kernels.transport import LocalTransport, RankWork, Transport
 from mesh.checks import real_number, whole_number
 from mesh.errors import InputError
+from planner.runtime.agreement import require_same_batch, require_same_training
 from planner.runtime.arrays import batch_arrays, parameter_values
 from planner.runtime.assembly import Assembly, HostArray
 from planner.runtime.hosting import deal_ranks, explaining_exhaustion, require_room
 from planner.runtime.indices import IndexCheck
 from planner.runtime.interpreter import Interpreter, StepRequest
+from planner.runtime.job import Job, join
 from planner.runtime.movement import place_of
+from planner.runtime.overlap import OverlappingInterpreter
 from planner.runtime.state import RankState, Update
-from strategy.graph import Graph, Shape
+from strategy.graph import Shape
 from strategy.lowering import lower
 from strategy.plan import Plan
 from strategy.sizing import resized
@@ -35,13 +40,15 @@ class TrainingError(RuntimeError):
 class _SizedProgram:
     """The plan's program for inputs of one shape, bound to each rank."""
 
-    def __init__(self, plan: Plan, states: Mapping[int, RankState], backends: Mapping[int, Backend]) -> None:
+    def __init__(self, plan: Plan, states: Mapping[int, RankState], transport: Transport) -> None:
+        kind = Interpreter if isinstance(transport, LocalTransport) else OverlappingInterpreter
         self.graph, program = plan.graph, lower(plan)
         self.index_check = IndexCheck(plan.graph)
         self.interpreters = {
-            rank: Interpreter(plan.graph, program, index, rank, backends[rank], states[rank])
+            rank: kind(plan.graph, program, index, rank, transport.backends[rank], states[rank])
             for index, stage in enumerate(program.stages)
             for rank in stage.mesh.process_ids
+            if rank in states
         }
 
 
@@ -50,6 +57,9 @@ class Trainer:
 
     `params` and batches are nestings of NumPy or CuPy arrays, named as when the model was traced. They are never
     changed. `backends` gives each rank its device, in place of `device`.
+
+    Under a launcher it holds its own rank's shards. Every process makes the same calls with the same global batch,
+    and gets the same results. `job=Job()` or `backends` keeps all ranks in this process even then.
     """
 
     def __init__(
@@ -65,6 +75,7 @@ class Trainer:
         seed: int = 0,
         device: str = "auto",
         backends: Mapping[int, Backend] | None = None,
+        job: Job | None = None,
     ) -> None:
         if not isinstance(plan, Plan):
             raise InputError(f"Trainer needs a Plan, not {type(plan).__name__}. Make one with planner.plan.")
@@ -78,15 +89,19 @@ class Trainer:
             None if max_norm is None else real_number(max_norm, "max_norm, unless None,", 1 / _LARGEST, float("inf")),
         )
         values = parameter_values(plan.graph, params, self.seed)
-        backends = deal_ranks(plan, device) if backends is None else _checked_backends(plan, backends)
+        self.job = job or (join(device) if backends is None else Job())
+        require_same_training(self.job, plan, values, (self.seed, *self._settings))
+        self.transport: Transport = self.job.transport or LocalTransport(
+            deal_ranks(plan, device) if backends is None else _checked_backends(plan, backends)
+        )
+        backends = self.transport.backends
         require_room(plan, backends)
-        self.transport = LocalTransport(backends)
         self.states: dict[int, RankState] = {}
         self._programs: OrderedDict[tuple[Shape, ...], _SizedProgram] = OrderedDict()
         with explaining_exhaustion():
             for index, stage in enumerate(plan.stages):
                 layouts = {weight: plan.stored(index, weight) for weight in stage.weights}
-                for rank in stage.mesh.process_ids:
+                for rank in filter(backends.__contains__, stage.mesh.process_ids):
                     place = place_of(stage.mesh, rank)
                     self.states[rank] = RankState(plan.graph, layouts, place, backends[rank], values, plan.optimizer)
         planned = {name: plan.graph.tensors[index].shape for name, index in plan.graph.inputs.items()}
@@ -147,8 +162,9 @@ class Trainer:
             for index in plan.graph.weights:
                 weights[index] = Assembly(plan.graph.tensors[index])
                 for rank in next(stage for stage in plan.stages if index in stage.weights).mesh.process_ids:
-                    self.states[rank].hand_over(index, weights[index])
-            return _by_name(plan.graph, weights)
+                    if rank in self.states:
+                        self.states[rank].hand_over(index, weights[index])
+            return self._by_name(weights)
 
     def _run(
         self, batch: Any, outputs: Iterable[str], gradients: Iterable[int], update: Update | None
@@ -156,6 +172,7 @@ class Trainer:
         """The named outputs, the gradients of the given weights, and the squared norm of all gradients."""
         self._require_intact()
         arrays = batch_arrays(self.plan.graph, batch)
+        require_same_batch(self.job, arrays, update)
         program = self._program_for({name: tuple(array.shape) for name, array in arrays.items()})
         graph, seed = program.graph, (self.seed, self.steps)
         inputs = {index: arrays[name] for name, index in graph.inputs.items()}
@@ -168,18 +185,26 @@ class Trainer:
                 {name: Assembly(graph.tensors[graph.outputs[name].tensor]) for name in outputs},
                 {index: Assembly(graph.tensors[index]) for index in gradients},
             )
-            norms = self.transport.run({rank: one.step(request) for rank, one in program.interpreters.items()})
+            work = {rank: one.step(request) for rank, one in program.interpreters.items()}
+            norms = self.transport.run(work or {self.job.rank: _idle()})
+            squared_norm = self.job.add_up(np.array([norms.get(self.plan.devices.ranks[0], 0.0)])).item()
             results = {}
             for name, assembly in request.outputs.items():
                 operand = graph.outputs[name]
-                results[name] = assembly.whole().transpose(sum(operand.axes, ())).reshape(graph.shape_of(operand))
-            return results, _by_name(graph, request.gradients), next(iter(norms.values()))
+                whole = self.job.add_up(assembly.whole())
+                results[name] = whole.transpose(sum(operand.axes, ())).reshape(graph.shape_of(operand))
+            return results, self._by_name(request.gradients), squared_norm
+
+    def _by_name(self, weights: Mapping[int, Assembly]) -> dict[str, HostArray]:
+        graph = self.plan.graph
+        arrays = {i: self.job.add_up(weights[i].whole()).reshape(graph.tensors[i].shape) for i in sorted(weights)}
+        return {name: arrays[index] for name, index in graph.parameters.items() if index in arrays}
 
     def _program_for(self, shapes: Mapping[str, Shape]) -> _SizedProgram:
         key = tuple(shapes[name] for name in self.plan.graph.inputs)
         if key not in self._programs:
             plan = replace(self.plan, graph=resized(self.plan.graph, shapes))
-            self._programs[key] = _SizedProgram(plan, self.states, self.transport.backends)
+            self._programs[key] = _SizedProgram(plan, self.states, self.transport)
             if len(self._programs) > CACHED_PROGRAMS:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(key)
@@ -193,9 +218,10 @@ class Trainer:
             )
 
 
-def _by_name(graph: Graph, weights: Mapping[int, Assembly]) -> dict[str, HostArray]:
-    arrays = {index: assembly.whole().reshape(graph.tensors[index].shape) for index, assembly in weights.items()}
-    return {name: arrays[index] for name, index in graph.parameters.items() if index in arrays}
+def _idle() -> RankWork[float]:
+    """The step of a rank that the plan leaves out."""
+    yield from ()
+    return 0.0
 
 
 def checked_lr(lr: float) -> float:
