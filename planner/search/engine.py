@@ -120,7 +120,7 @@ class _BestFirst:
         )
 
     def _next(self) -> _Waiting:
-        """The least bound, or now and then the best plan in sight, since a good plan makes the others quick to bound."""
+        """The least bound, or now and then the best plan in sight, which makes the others quick to bound."""
         waiting = self._waiting
         if self._opened >= _BATCH:
             self._opened = 0

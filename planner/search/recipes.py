@@ -11,13 +11,13 @@ import numpy as np
 from planner.search.bounds import reserve_bytes
 from planner.search.columns import Floats
 from planner.search.cuts import even_lengths, runs
-from planner.search.finalists import Finalist, Findings, simulated
+from planner.search.finalists import Finalist, Findings, objective_of, simulated
 from planner.search.menus import Role
 from planner.search.policy import Policy
 from planner.search.problem import CONTEXT_AXIS, DATA_AXIS, Problem
 from planner.search.screen import MODES, Screen
 from planner.search.space import Arrangement, Pipeline, Space
-from planner.search.stages import Outline, StageSolver
+from planner.search.stages import Outline, SolvedStage, StageSolver
 from strategy.plan import Recipe
 from strategy.recompute import Recompute
 from strategy.schedule import Schedule
@@ -39,10 +39,14 @@ def recipe_outline(
     return Outline(arrangement, pipeline, chunks, [mode] * len(problem.blocks), policy)
 
 
+def _fastest_stages(solver: StageSolver, outline: Outline) -> list[SolvedStage]:
+    solved = [solver.solve(outline, stage, None) for stage in range(len(outline.arrangement.stages))]
+    return [stage for stage in solved if stage]  # without a limit or pins, every stage has a solution
+
+
 def realised(problem: Problem, solver: StageSolver, outline: Outline) -> Finalist:
     """A recipe's plan is its fastest, whether or not that fits."""
     arrangement, policy = outline.arrangement, outline.policy
-    solved = [solver.solve(outline, stage, None) for stage in range(len(arrangement.stages))]
     replicas, data, context, tensor = arrangement.columns[0].site.shape
     recipe = Recipe(
         dp=replicas * data,
@@ -57,7 +61,7 @@ def realised(problem: Problem, solver: StageSolver, outline: Outline) -> Finalis
         recompute=outline.modes[0],
         schedule=outline.pipeline.schedule,
     )
-    return simulated(solver, outline, [stage for stage in solved if stage], recipe)
+    return simulated(solver, outline, _fastest_stages(solver, outline), recipe)
 
 
 def uniform_policies(problem: Problem) -> list[Policy]:
@@ -88,6 +92,7 @@ class RecipeSearch:
         ranked: list[tuple[float, int, Settings]] = []
         order, misses, found = count(), 0, 0
         enough = max(2, _EFFORT // (len(self._problem.menus) + 100))
+        solves_left = 8 * enough
         best = min((one.objective for one in findings.fitting if one.recipe), default=np.inf)
         while misses < _MISSES and found < enough and not findings.is_out_of_time:
             target = min(ranked[0][0] if ranked else np.inf, best * (1 + _NEAR))
@@ -96,8 +101,14 @@ class RecipeSearch:
                 for objective, recipe in self._ranked(batch):
                     heappush(ranked, (objective, next(order), recipe))
             elif ranked and ranked[0][0] <= target:
-                objective, _, recipe = heappop(ranked)
-                finalist = realised(self._problem, self._solver, recipe_outline(self._problem, *recipe))
+                bound, _, recipe = heappop(ranked)
+                outline = recipe_outline(self._problem, *recipe)
+                objective = objective_of(outline, _fastest_stages(self._solver, outline))
+                if objective > bound * (1 + _NEAR) and solves_left:  # the blocks' ends were dearer than they seemed
+                    heappush(ranked, (objective, next(order), recipe))
+                    solves_left -= 1
+                    continue
+                finalist = realised(self._problem, self._solver, outline)
                 findings.add(finalist)
                 misses, found = misses + (not finalist.fits), found + finalist.fits
                 best = min(best, objective) if finalist.fits else best
