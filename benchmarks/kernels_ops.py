@@ -132,7 +132,7 @@ def vocabulary_cases(model: Model) -> Iterator[Case]:
 
     logits, loss = normal(tokens, model.vocabulary), partial(functional.cross_entropy, reduction="none")
     yield Case("cross-entropy", [logits, ids], "cross_entropy_statistics", {"start": 0}, forward(loss))
-    logsumexp = torch.cat([rows.float().logsumexp(1) for rows in torch.split(logits, 1024)])
+    logsumexp = torch.cat([rows.float().logsumexp(1).double() for rows in torch.split(logits, 1024)])
     yield Case(
         "cross-entropy backward",
         [normal(tokens).float(), logits, ids, logsumexp],

@@ -1,7 +1,7 @@
 """Cross-entropy over a range of the vocabulary. Both kernels read the logits once."""
 
 from cuda_kernels import launch
-from cuda_kernels.dtypes import wide
+from cuda_kernels.dtypes import FLOAT64, wide
 from cuda_kernels.gpu.elementwise import dense
 from cuda_kernels.gpu.rows import Team, rows_and_width, team_for
 from cuda_kernels.gpu.walk import vector_lanes
@@ -19,20 +19,20 @@ def _team(logits: Array, most_threads: int, unroll: int) -> Team:
 def cross_entropy_statistics(logits: Array, labels: Array, *, start: int) -> tuple[Array, Array]:
     rows, width = rows_and_width(logits)
     team = _team(logits, STATISTICS_THREADS, STATISTICS_UNROLL)
-    results = launch.empty(labels.shape, wide(logits.dtype)), launch.empty(labels.shape, wide(logits.dtype))
+    results = launch.empty(labels.shape, FLOAT64), launch.empty(labels.shape, wide(logits.dtype))
     kernel = launch.kernel("cross_entropy.cu", "cross_entropy_statistics", logits.dtype, labels.dtype, *team)
     kernel(team.blocks(rows), team.block, *results, dense(logits), dense(labels), rows, width, start)
     return results
 
 
 def cross_entropy_backward(grad: Array, logits: Array, labels: Array, logsumexp: Array, *, start: int) -> Array:
-    real = wide(grad.dtype, logits.dtype, logsumexp.dtype)
+    real = wide(grad.dtype, logits.dtype)
     rows, width = rows_and_width(logits)
     team = _team(logits, BACKWARD_THREADS, BACKWARD_UNROLL)
     tiles = launch.ceil_div(width, team.threads * team.lanes * team.held)
     dlogits = launch.empty(logits.shape, logits.dtype)
     kernel = launch.kernel("cross_entropy.cu", "cross_entropy_backward", logits.dtype, labels.dtype, real, *team)
-    inputs = dense(grad, real), dense(logits), dense(labels), dense(logsumexp, real)
+    inputs = dense(grad, real), dense(logits), dense(labels), dense(logsumexp, FLOAT64)
     kernel(team.blocks(rows * tiles), team.block, dlogits, *inputs, rows, width, start, tiles)
     return dlogits
 

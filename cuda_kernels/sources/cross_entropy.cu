@@ -36,7 +36,7 @@ template <typename Real> struct RunningSum {
 // A team past the last row repeats that row, and writes nothing.
 template <typename T, typename Label, int THREADS, int LANES, int UNROLL>
 __global__ void __launch_bounds__(TEAM_BLOCK<THREADS>)
-cross_entropy_statistics(Wide<T>* logsumexp, Wide<T>* picked, const T* logits, const Label* labels, int64 rows,
+cross_entropy_statistics(double* logsumexp, Wide<T>* picked, const T* logits, const Label* labels, int64 rows,
                          int64 width, int64 start) {
     using Real = Wide<T>;
     const int64 row = minimum(team<THREADS>(), rows - 1);
@@ -61,29 +61,38 @@ cross_entropy_statistics(Wide<T>* logsumexp, Wide<T>* picked, const T* logits, c
     sum.raise(team_reduce<THREADS>(sum.top, Max()));
     const Real total = team_reduce<THREADS>(sum.total, Sum());
     if (team<THREADS>() >= rows || member<THREADS>() > 0) return;
-    logsumexp[row] = log(total) + sum.shift(), picked[row] = at_label;
+    logsumexp[row] = double(log(total)) + double(sum.shift()), picked[row] = at_label;
 }
+
+// A logsumexp as the nearest Real and the remainder, so that the probabilities of large logits still sum to 1.
+template <typename Real> struct Shift {
+    Real nearest, remainder;
+
+    DEVICE Shift(double logsumexp) : nearest(Real(logsumexp)), remainder(Real(logsumexp - double(nearest))) {}
+    DEVICE Real probability(Real logit) const { return quick_exp(logit - nearest - remainder); }
+};
 
 // `label` counts from the first of these logits, and may lie anywhere.
 template <typename Real, typename T, int N>
-DEVICE Vector<Real, N> logit_gradients(const Vector<T, N> logits, int64 label, Real logsumexp, Real grad) {
+DEVICE Vector<Real, N> logit_gradients(const Vector<T, N> logits, int64 label, Shift<Real> shift, Real grad) {
     auto values = convert<Real>(logits);
     const int hit = uint64(label) < N ? int(label) : -1;
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = (quick_exp(values[i] - logsumexp) - (i == hit ? Real(1) : Real(0))) * grad;
+    for (int i = 0; i < N; ++i) values[i] = (shift.probability(values[i]) - (i == hit ? Real(1) : Real(0))) * grad;
     return values;
 }
 
 // Each team takes one of a row's `tiles`, of THREADS * UNROLL vectors.
 template <typename T, typename Label, typename Real, int THREADS, int LANES, int UNROLL>
 __global__ void __launch_bounds__(TEAM_BLOCK<THREADS>)
-cross_entropy_backward(T* dlogits, const Real* grad, const T* logits, const Label* labels, const Real* logsumexp,
+cross_entropy_backward(T* dlogits, const Real* grad, const T* logits, const Label* labels, const double* logsumexp,
                        int64 rows, int64 width, int64 start, int64 tiles) {
     const int64 row = team<THREADS>() / tiles, tile = team<THREADS>() - row * tiles;
     if (row >= rows) return;
     const RowCut<LANES> cut(row, width);
     const int64 label = int64(labels[row]) - start, first = tile * THREADS * UNROLL + member<THREADS>();
-    const Real scale = grad[row], shift = logsumexp[row];
+    const Real scale = grad[row];
+    const Shift<Real> shift(logsumexp[row]);
     logits += row * width, dlogits += row * width;
 
     Vector<T, LANES> held[UNROLL] = {};

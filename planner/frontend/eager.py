@@ -45,7 +45,7 @@ def _run(backend: Backend, op: str, arrays: list[Array], shape: Shape, dtype: DT
     if op == "cross_entropy":
         _check_range("label", arrays[1], arrays[0].shape[-1], settings["ignore_index"])
         logsumexp, picked = kernels["cross_entropy_statistics"](*arrays, start=0)
-        return logsumexp - picked
+        return (logsumexp - picked).astype(picked.dtype)
     if op == "rotary":
         return kernels[op](arrays[0], *(table.astype(widened(table.dtype)) for table in arrays[1:]), inverse=False)
     if op in ("top_values", "top_k"):

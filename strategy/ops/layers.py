@@ -130,8 +130,8 @@ class CrossEntropy(Op):
 
     def forward(self, emit: Emitter, inputs: Sequence[Value]) -> Sequence[Value]:
         logits = inputs[0]
-        row = emit.output.astype(widened(logits.dtype))
-        local, picked = emit.call("cross_entropy_statistics", inputs, [row, row], start=Start(logits.dims[-1]))
+        row, picked = emit.output.astype("float64"), emit.output.astype(widened(logits.dtype))
+        local, picked = emit.call("cross_entropy_statistics", inputs, [row, picked], start=Start(logits.dims[-1]))
         largest = emit.exchange(local, "max")
         mass = emit.exchange(emit.elementwise(_relative_mass, [local, largest], [row])[0], "sum")
         totals = [largest, mass, emit.exchange(picked, "sum")]
@@ -142,5 +142,5 @@ class CrossEntropy(Op):
         self, emit: Emitter, grad: Value, inputs: Sequence[Value], results: Sequence[Value]
     ) -> Mapping[int, Value]:
         logits, logsumexp = inputs[0], results[1]
-        operands = [emit.cast(grad, logsumexp.dtype), *inputs, logsumexp]
+        operands = [emit.cast(grad, widened(logits.dtype)), *inputs, logsumexp]
         return {0: emit.call("cross_entropy_backward", operands, [logits], start=Start(logits.dims[-1]))[0]}

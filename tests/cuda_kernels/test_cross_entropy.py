@@ -29,7 +29,7 @@ def test_statistics_and_gradient_of_a_range_of_columns(backend, shape, dtype, la
     one_hot = labels[..., None] == START + np.arange(shape[-1])
     (z,) = exact(logits)
     logsumexp, picked = run(backend, "cross_entropy_statistics", logits, labels, placement=placement, start=START)
-    assert_rounds_to(logsumexp, special.logsumexp(z, axis=-1), real)
+    assert_rounds_to(logsumexp.astype(real), special.logsumexp(z, axis=-1), real)
     assert_rounds_to(picked, (z * one_hot).sum(-1), real)
 
     grad, of_all_ranks = normal(shape[:-1], real, seed=2), logsumexp + 0.5
@@ -37,6 +37,13 @@ def test_statistics_and_gradient_of_a_range_of_columns(backend, shape, dtype, la
         backend, "cross_entropy_backward", grad, logits, labels, of_all_ranks, placement=placement, start=START
     )
     assert_rounds_to(result, grad[..., None] * (np.exp(z - of_all_ranks[..., None]) - one_hot), dtype)
+
+
+def test_the_probabilities_of_large_logits_sum_to_one(backend):
+    logits, labels = normal((64, 50), FLOAT32) - 4000, np.zeros(64, INT64)
+    logsumexp, _ = run(backend, "cross_entropy_statistics", logits, labels, start=0)
+    gradient = run(backend, "cross_entropy_backward", np.ones(64, FLOAT32), logits, labels, logsumexp, start=0)
+    np.testing.assert_allclose(gradient.sum(axis=1), 0, atol=1e-6)
 
 
 def test_extreme_logits(backend):
@@ -52,6 +59,6 @@ def test_extreme_logits(backend):
 def test_a_rank_without_columns_adds_nothing(backend):
     logits, labels, ones = np.zeros((3, 0), FLOAT32), np.arange(3), np.ones(3, FLOAT32)
     logsumexp, picked = run(backend, "cross_entropy_statistics", logits, labels, start=1)
-    assert_rounds_to(logsumexp, np.full(3, -np.inf), FLOAT32)
+    assert_rounds_to(logsumexp, np.full(3, -np.inf), FLOAT64)
     assert_rounds_to(picked, np.zeros(3), FLOAT32)
     assert run(backend, "cross_entropy_backward", ones, logits, labels, ones, start=1).shape == (3, 0)
