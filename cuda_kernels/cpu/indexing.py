@@ -1,5 +1,7 @@
 """Slices, concatenation and table look-ups, with their gradients."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from cuda_kernels.cpu.blocks import HostArray, as_rows
@@ -30,9 +32,15 @@ def local_ids(ids: HostArray, start: int, count: int) -> tuple[HostArray, HostAr
     return positions, local[positions]
 
 
-def embedding(table: HostArray, ids: HostArray, *, start: int) -> HostArray:
+def embedding(table: HostArray, ids: HostArray, *, start: int, out: HostArray | None = None) -> HostArray:
     rows, width = table.shape
     positions, found = local_ids(ids, start, rows)
+    if out is not None and found.size == ids.size:
+        return table.take(found.reshape(ids.shape), axis=0, out=out, mode="clip")  # the default mode buffers `out`
+    if out is not None:
+        out[...] = 0
+        as_rows(out)[positions] = table[found]
+        return out
     result: HostArray = table[found]
     if found.size < ids.size:
         result, present = np.zeros((ids.size, width), table.dtype), result
@@ -40,17 +48,24 @@ def embedding(table: HostArray, ids: HostArray, *, start: int) -> HostArray:
     return result.reshape(*ids.shape, width)
 
 
+def uses_by_count(positions: HostArray, counts: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
+    """For consecutive runs of `positions`: a mask of the runs that have one length, and their positions as a matrix.
+
+    Rows that are used equally often can then be summed together, many times faster than by np.add.at.
+    """
+    firsts = np.cumsum(counts) - counts
+    for count in np.unique(counts):
+        alike = counts == count
+        yield alike, positions[firsts[alike, None] + np.arange(count)]
+
+
 def embedding_backward(grad: HostArray, ids: HostArray, *, start: int, rows: int, dtype: DType) -> HostArray:
     grad = as_rows(grad)
     positions, found = local_ids(ids, start, rows)
     positions = positions[np.argsort(found, kind="stable")]
     used, counts = np.unique(found, return_counts=True)
-    firsts = np.cumsum(counts) - counts
     result = np.zeros((rows, grad.shape[1]), dtype)
-    # Rows that are used equally often are summed together, many times faster than by np.add.at.
-    for count in np.unique(counts):
-        alike = counts == count
-        uses = positions[firsts[alike, None] + np.arange(count)]
+    for alike, uses in uses_by_count(positions, counts):
         result[used[alike]] = grad[uses].sum(axis=1, dtype=wide(grad.dtype, dtype))
     return result
 

@@ -18,8 +18,8 @@ def sum_of_squares(*arrays: HostArray) -> HostArray:
     return total
 
 
-def _clip_scale(squared_norm: HostArray, max_norm: float | None) -> float:
-    if max_norm is None:
+def clip_scale(squared_norm: HostArray | None, max_norm: float | None) -> float:
+    if max_norm is None or squared_norm is None:
         return 1.0
     return float(np.minimum(1.0, max_norm / (math.sqrt(squared_norm[0]) + 1e-6)))
 
@@ -50,7 +50,7 @@ def adamw(
     max_norm: float | None,
 ) -> None:
     """`torch.optim.AdamW` after `clip_grad_norm_`, in place. `step` counts from 1; a copy receives the new weight."""
-    scale = _clip_scale(squared_norm, max_norm)
+    scale = clip_scale(squared_norm, max_norm)
     root_correction = math.sqrt(1 - beta2**step)
     step_size = lr * root_correction / (1 - beta1**step)
     for master, copy, decay, *others in zip(
@@ -85,9 +85,9 @@ def sgd(
     momentum: float,
     max_norm: float | None,
 ) -> None:
-    """`torch.optim.SGD` after `clip_grad_norm_`, in place. Velocities start at zero, and exist with momentum."""
-    scale = _clip_scale(squared_norm, max_norm)
-    states = [velocities] if momentum else []
+    """`torch.optim.SGD` after `clip_grad_norm_`, in place. Velocities start at zero. Without any, it is plain SGD."""
+    scale = clip_scale(squared_norm, max_norm)
+    states = [velocities] if velocities else []
     for master, copy, decay, *others in zip(masters, copies, decays, gradients, *states, strict=True):
         for weight, gradient, *state in _updated_blocks(master, copy, *others):
             change = gradient * scale

@@ -97,7 +97,7 @@ def sgd(
     momentum: float,
     max_norm: float | None,
 ) -> None:
-    if momentum:
+    if velocities:
         _update("Momentum", (lr, momentum), (masters, gradients, velocities), copies, decays, squared_norm, max_norm)
     else:
         _update("Descent", (lr,), (masters, gradients), copies, decays, squared_norm, max_norm)

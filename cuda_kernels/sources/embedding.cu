@@ -20,13 +20,14 @@ __global__ void embedding(W* out, const W* table, const Id* ids, int64 tokens, i
 
 // The gradient sorts the tokens by row and sums each row's in that order. Atomic adds would be simpler, but their order
 // varies, and then the replicas of a table drift apart.
-// A key holds the row above the token's position, which takes `bits` bits. Ids of other shards get the row `rows`.
+// A key holds the row above the token's position, which takes `bits` bits. Ids of earlier shards get the row -1
+// and those of later ones `rows`, so that a token's place, and with it the rounding, is the same under every split.
 template <typename Id>
 __global__ void make_keys(int64* keys, const Id* ids, int64 tokens, int64 start, int64 rows, int bits) {
     const int64 token = global_thread();
     if (token >= tokens) return;
-    const int64 row = int64(ids[token]) - start;
-    keys[token] = (0 <= row && row < rows ? row : rows) << bits | token;
+    const int64 row = minimum(maximum(int64(ids[token]), start - 1), start + rows) - start;
+    keys[token] = row * (int64(1) << bits) + token;
 }
 
 // Merges every WAYS sorted runs of `run` distinct keys, a power of two: a key's place is the count of smaller ones.
@@ -65,20 +66,26 @@ __global__ void sum_chunks(Real* chunk_sums, const G* grad, const int64* keys, i
                            int bits) {
     const int64 chunk = global_thread() * LANES / width, column = global_thread() * LANES - chunk * width;
     const int64 first = chunk * CHUNK, last = first + CHUNK, token_mask = (int64(1) << bits) - 1;
-    if (last > tokens || keys[first] >> bits != keys[last - 1] >> bits || keys[first] >> bits == rows) return;
+    if (last > tokens || keys[first] >> bits != keys[last - 1] >> bits || uint64(keys[first] >> bits) >= rows) return;
     Vector<Real, LANES> totals = {};
     add_in_order(totals, first, last, [&](int64 at) { return grad + (keys[at] & token_mask) * width + column; });
     store(chunk_sums + chunk * width + column, totals);
 }
 
 // The threads of a row's first token sum that row. Rows without a token are left as they are.
+// With `found`, the output is sparse: it has a line for each sorted token, and `found` gets that token's row.
 template <typename Out, typename G, typename Real, int LANES, int CHUNK>
-__global__ void sum_rows(Out* out, const Real* chunk_sums, const G* grad, const int64* keys, int64 tokens, int64 width,
-                         int64 rows, int bits) {
+__global__ void sum_rows(Out* out, int64* found, const Real* chunk_sums, const G* grad, const int64* keys, int64 tokens,
+                         int64 width, int64 rows, int bits) {
     const int64 first = global_thread() * LANES / width, column = global_thread() * LANES - first * width;
     if (first >= tokens) return;
     const int64 row = keys[first] >> bits, token_mask = (int64(1) << bits) - 1;
-    if (row == rows || (first > 0 && keys[first - 1] >> bits == row)) return;
+    Vector<Real, LANES> totals = {};
+    if (found && column == 0) found[first] = row;
+    if (uint64(row) >= rows || (first > 0 && keys[first - 1] >> bits == row)) {
+        if (found) store(out + first * width + column, totals);
+        return;
+    }
 
     int64 last = first + 1, step = 1;
     const auto in_row = [&](int64 at) { return at < tokens && keys[at] >> bits == row; };
@@ -88,9 +95,8 @@ __global__ void sum_rows(Out* out, const Real* chunk_sums, const G* grad, const 
 
     const int64 first_chunk = (first + CHUNK - 1) / CHUNK, last_chunk = maximum(last / CHUNK, first_chunk);
     const auto of_token = [&](int64 at) { return grad + (keys[at] & token_mask) * width + column; };
-    Vector<Real, LANES> totals = {};
     add_in_order(totals, first, minimum(first_chunk * CHUNK, last), of_token);
     add_in_order(totals, first_chunk, last_chunk, [&](int64 chunk) { return chunk_sums + chunk * width + column; });
     add_in_order(totals, last_chunk * CHUNK, last, of_token);
-    store(out + row * width + column, totals);
+    store(out + (found ? first : row) * width + column, totals);
 }
