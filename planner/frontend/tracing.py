@@ -17,7 +17,7 @@ from planner.frontend.arrays import RECORDING, Recording, Spec, TracedArray, tra
 from planner.frontend.cupy_calls import cupy_redirected
 from planner.frontend.dtypes import checked_dtype
 from planner.frontend.lora import add_adapters
-from planner.frontend.trees import flatten, map_leaves
+from planner.frontend.trees import flatten, is_torch, map_leaves
 from strategy.builder import GraphBuilder, Term
 from strategy.graph import Graph, Shape, is_float
 from strategy.probing import with_probing
@@ -30,7 +30,19 @@ BatchAxes = int | Mapping[str, int | None] | None
 _LIBRARIES = ("numpy", "cupy", "cupyx", "scipy")  # an error inside these is blamed on their caller
 
 
-def trace(
+def trace(model: Any, /, *args: Any, **options: Any) -> Graph:
+    """The graph of `trace(loss_fn, params, batch)` for NumPy or CuPy code, or of `trace(module, **batch)` for PyTorch.
+
+    The options are those of `trace_function` and of `planner.frontend.pytorch.tracing.trace_module`.
+    """
+    if is_torch(model, "nn.Module"):
+        from planner.frontend.pytorch.tracing import trace_module
+
+        return trace_module(model, *args, **options)
+    return trace_function(model, *args, **options)
+
+
+def trace_function(
     loss_fn: Callable[[Any, Any], Any],
     params: Any,
     batch: Any,
@@ -171,7 +183,8 @@ def _outputs(result: Any) -> tuple[dict[str, Term], bool]:
 
 def _locate(error: Exception) -> None:
     """Raises an error of the tracer's again with the line of model code that caused it. Others are left alone."""
-    ours = (Path(__file__).parent, Path(nn.__file__).parents[1] / "strategy")
+    here = Path(__file__).parent
+    ours = (here, here / "pytorch", here / "pytorch" / "aten", Path(nn.__file__).parents[1] / "strategy")
     libraries = [Path(sysconfig.get_path("stdlib")), *(Path(np.__file__).parent.with_name(one) for one in _LIBRARIES)]
     frames = [(frame, Path(frame.filename)) for frame in extract_tb(error.__traceback__)]
     inside = [path.parent in ours or frame.filename == nn.__file__ for frame, path in frames]

@@ -1,12 +1,19 @@
 """Nestings of dicts, lists and tuples of arrays, and the dotted names of their leaves."""
 
+import sys
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 from mesh.errors import InputError
 
 BARE_NAME = "array"  # of a tree that is a single array
 MAX_DEPTH = 64
+
+
+def is_torch(value: Any, kind: str) -> bool:
+    """Whether the value is a `torch.<kind>`, without importing PyTorch."""
+    return "torch" in sys.modules and isinstance(value, attrgetter(kind)(sys.modules["torch"]))
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: tuple[str, ...] = ()) -> Any:

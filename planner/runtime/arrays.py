@@ -10,7 +10,7 @@ import numpy as np
 from mesh.errors import InputError, suggest
 from planner.frontend.dtypes import checked_dtype
 from planner.frontend.huggingface.weights import filled, normal
-from planner.frontend.trees import flatten
+from planner.frontend.trees import flatten, is_torch
 from planner.runtime.assembly import HostArray
 from strategy.graph import DType, Graph, is_float
 
@@ -21,9 +21,26 @@ def on_host(array: Any) -> HostArray:
     return np.asarray(array.get() if hasattr(array, "__cuda_array_interface__") else array)
 
 
+def _named_arrays(tree: Any) -> dict[str, Any]:
+    """PyTorch's tensors become NumPy arrays. One tensor under two names stays one array."""
+    leaves = flatten(tree)
+    converted: dict[int, HostArray] = {}
+    for name, leaf in leaves.items():
+        if is_torch(leaf, "Tensor") and id(leaf) not in converted:
+            from cuda_kernels.aten import to_numpy
+
+            if leaf.is_meta:
+                raise InputError(f"{name!r} is on the meta device, so it has no values. Load or initialise it first.")
+            converted[id(leaf)] = to_numpy(leaf)
+    return {name: converted.get(id(leaf), leaf) for name, leaf in leaves.items()}
+
+
 def parameter_values(graph: Graph, params: Any, seed: int) -> dict[int, Any]:
     """A source for each weight. A tied weight needs one of its names, and LoRA adapters none."""
-    given = flatten(params)
+    if is_torch(params, "nn.Module"):
+        stored = (*params.named_parameters(remove_duplicate=False), *params.named_buffers(remove_duplicate=False))
+        params = {name: tensor for name, tensor in stored if name in graph.parameters}
+    given = _named_arrays(params)
     _refuse_unknown("parameter", given, graph.parameters)
     given = _fresh_adapters(graph, given, seed) | given
     first_names: dict[int, str] = {}
@@ -45,7 +62,7 @@ def parameter_values(graph: Graph, params: Any, seed: int) -> dict[int, Any]:
 
 def batch_arrays(graph: Graph, batch: Any) -> dict[str, Any]:
     """The inputs by name. Their shapes are for `strategy.sizing` to judge."""
-    given = flatten(batch)
+    given = _named_arrays(batch)
     _refuse_unknown("input", given, graph.inputs)
     _refuse_missing("input", [name for name in graph.inputs if name not in given])
     for name, array in given.items():
@@ -87,7 +104,7 @@ def _refuse_missing(what: str, names: list[str]) -> None:
 def _check_array(what: str, array: Any, planned: DType) -> None:
     """Any float serves as any other, and any integer as another that holds its values."""
     if not (hasattr(array, "shape") and isinstance(getattr(array, "dtype", None), np.dtype)):
-        raise InputError(f"{what} is of type {type(array).__name__}. Give a NumPy or CuPy array.")
+        raise InputError(f"{what} is of type {type(array).__name__}. Give a NumPy or CuPy array, or a torch.Tensor.")
     if isinstance(array, np.ma.MaskedArray):
         raise InputError(f"{what} is a masked array, whose mask would be lost. Fill it with `.filled(value)`.")
     try:

@@ -6,6 +6,7 @@ from strategy.ops.elementwise import FUNCTIONS
 from strategy.ops.experts import Experts, TopK
 from strategy.ops.indexing import Concatenate, Embedding, Regroup, Slice
 from strategy.ops.layers import Attention, CrossEntropy, Dropout, Norm, Rotary, Softmax
+from strategy.ops.opaque import Opaque
 
 OPS: dict[str, Op] = {
     **FUNCTIONS,
@@ -27,6 +28,7 @@ OPS: dict[str, Op] = {
     "top_k": TopK(values=False),
     "top_values": TopK(values=True),
     "experts": Experts(),
+    "opaque": Opaque(),
 }
 
 __all__ = ["OPS", "Op", "Signature"]

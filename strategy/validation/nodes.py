@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -49,6 +50,17 @@ def _subscripts(value: Any) -> bool:
     return all(len(set(term)) == len(term) for term in terms) and 1 not in Counter("".join(terms)).values()
 
 
+def _pattern(pattern: str) -> Test:
+    return lambda value: isinstance(value, str) and re.fullmatch(pattern, value) is not None
+
+
+def _arguments(value: Any) -> bool:
+    try:
+        return isinstance(value, str) and list(map(type, json.loads(value))) == [list, dict]
+    except (RecursionError, TypeError, ValueError):
+        return False
+
+
 class _Form(NamedTuple):
     operands: range
     attributes: Mapping[str, Test]
@@ -70,6 +82,15 @@ _FORMS = {
     "cross_entropy": _Form(_TWO, {"ignore_index": _integer}),
     **dict.fromkeys(("top_k", "top_values"), _Form(_ONE, {})),
     "experts": _Form(range(6, 7), {}),
+    "opaque": _Form(
+        range(1, 2**16),
+        {
+            "operator": _pattern(r"\w+\.\w+\.\w+"),
+            "arguments": _arguments,
+            "result": _count,
+            "subscripts": _pattern(r"[\w,]*->\w*"),
+        },
+    ),
 }
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planner import nn
+from planner.frontend.arrays import record
 from planner.frontend.huggingface.config import read_config
 from planner.frontend.huggingface.files import NoFiles
 from planner.frontend.huggingface.model import Model
@@ -128,6 +129,21 @@ def contrastive():
         return nn.cross_entropy(left @ right.T, np.arange(len(left)))
 
     return traced(model, normal(w=(3, 5), gain=5), normal(1, x=(5, 3), y=(5, 3)))
+
+
+@specimen
+def operators_without_a_rule():
+    """One that PyTorch runs on shards of rows, and one whose shards add up."""
+
+    def aten(name, arguments, subscripts, shape, *operands):
+        settings = {"operator": f"aten.{name}.default", "arguments": arguments, "result": 0, "subscripts": subscripts}
+        return record("opaque", operands, shape, operands[0].dtype, **settings)
+
+    def model(p, b):
+        h = aten("logcumsumexp", '[[{"tensor": 0}, 1], {}]', "bN->bN", b["x"].shape, b["x"] * p["w"])
+        return np.tanh(aten("mv", '[[{"tensor": 0}, {"tensor": 1}], {}]', "bn,n->b", h.shape[:1], h, p["w"])).sum()
+
+    return traced(model, normal(w=3), normal(1, x=(5, 3)))
 
 
 _GPT2 = {"n_embd": 9, "n_inner": 7, "vocab_size": 11, "embd_pdrop": 0.1, "attn_pdrop": 0.2, "resid_pdrop": 0.1}

@@ -1,0 +1,84 @@
+"""Operators that read or write elements by index."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from planner import nn
+from planner.frontend.arrays import TracedArray, traced
+from planner.frontend.dtypes import BOOL
+from planner.frontend.pytorch.aten.table import cast, register
+from planner.frontend.pytorch.terms import known, unbroadcast
+from planner.frontend.shapes import along
+
+
+def _embedding(table: Any, ids: Any, padding: int, scale_by_frequency: bool, sparse: bool) -> Any:
+    """Rows that the batch shares are looked up once. The padding row takes no gradient."""
+    if scale_by_frequency:
+        return NotImplemented
+    few = unbroadcast(ids)
+    rows = nn.embedding(table, few)
+    if padding >= 0:
+        rows = np.where((few == padding)[..., None], nn.stop_gradient(rows), rows)
+    return rows if few is ids else np.broadcast_to(rows, (*ids.shape, table.shape[1]))
+
+
+def _counting_axis(index: Any, size: int, rank: int) -> int | None:
+    """If the index is an `arange(size)`, the axis of the broadcast indices along which it counts."""
+    values = known(index.term) if index.size == size else None
+    if values is None or size not in index.shape or not np.array_equal(values.ravel(), np.arange(size)):
+        return None
+    return int(rank - index.ndim + index.shape.index(size))
+
+
+def _index(x: Any, indices: Sequence[Any]) -> Any:
+    arrays = [index for index in indices if index is not None]
+    rank = max(index.ndim for index in arrays)
+    if len(arrays) == len(indices):  # `mask[arange(b)[:, None, None], arange(t)]` only adds axes
+        axes = [_counting_axis(index, size, rank) for index, size in zip(indices, x.shape, strict=False)]
+        places = [axis for axis, size in zip(axes, x.shape, strict=False) if size > 1]
+        if None not in axes and places == sorted(set(places)):  # type: ignore[type-var]
+            return x.reshape(*np.broadcast_shapes(*(index.shape for index in arrays)), *x.shape[len(indices) :])
+    return x[tuple(slice(None) if index is None else _plain(index) for index in indices)]
+
+
+def _plain(index: TracedArray) -> Any:
+    """Known indices are checked at once, and an `arange` among several picks along its axis."""
+    values = known(index.term) if index.size == max(index.shape, default=1) else None
+    return index if values is None else values
+
+
+def _gather(x: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
+    dim %= x.ndim
+    for axis, size in enumerate(index.shape):
+        if axis != dim and size < x.shape[axis]:
+            x = along(x, axis, slice(size))
+    if np.prod(x.shape) == x.shape[dim]:
+        return x.ravel()[index]
+    few = unbroadcast(index)
+    return np.take_along_axis(x, few, dim) if few.shape[dim] == index.shape[dim] else np.take_along_axis(x, index, dim)
+
+
+def _index_put(x: Any, indices: Sequence[Any], value: Any, accumulate: bool) -> Any:
+    """Only `x[mask] = value`, with one value for all the places that the mask picks."""
+    *whole, mask = indices
+    if any(one is not None for one in whole) or mask is None or mask.dtype != BOOL:
+        return NotImplemented
+    rest = x.ndim - len(whole) - mask.ndim
+    if value.size != np.prod(value.shape[max(value.ndim - rest, 0) :]):
+        return NotImplemented
+    value = cast(value, x.dtype).reshape(value.shape[max(value.ndim - rest, 0) :])
+    return np.where(mask.reshape(*mask.shape, *[1] * rest), x + value if accumulate else value, x)
+
+
+register(
+    {
+        "embedding": _embedding,
+        "index.Tensor _unsafe_index.Tensor": _index,
+        "index_select": lambda x, dim, index: np.take(x, _plain(index.reshape(-1)), dim),
+        "gather": _gather,
+        "index_put": _index_put,
+        "one_hot": lambda x, count: x[..., None] == traced(np.arange(count, dtype=np.int32)),
+    }
+)

@@ -1,0 +1,83 @@
+"""From the graph that PyTorch traces to a `Program`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from planner.frontend.pytorch.program import (
+    GETITEM,
+    Call,
+    Meta,
+    Origin,
+    Program,
+    Ref,
+    in_schema_order,
+    is_contiguous,
+    model_line,
+)
+
+# Regions whose calls are spliced in: the position of the subgraph among the arguments.
+REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+GROUP = "group"  # the results of a region, for `getitem` to pick from
+
+
+def size_of(size: Any) -> int | None:
+    """At the example's shapes, without making export assume that it always is so."""
+    return size if isinstance(size, int) else size.node.hint  # type: ignore[no-any-return]
+
+
+def meta_of(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [meta_of(one) for one in value]
+    if not isinstance(value, torch.Tensor):
+        return None
+    shape: Any = tuple(map(size_of, value.shape))
+    if None in shape or value.layout != torch.strided:
+        return Meta(None, value.dtype)
+    strides: Any = tuple(map(size_of, value.stride()))
+    return Meta(shape, value.dtype, is_contiguous(shape, strides))
+
+
+def add_calls(
+    program: Program, module: torch.fx.GraphModule, inputs: Sequence[Any], outer: Origin, root: str = ""
+) -> list[Any]:
+    """Appends a graph's calls, and returns its outputs. `root` is left out of the paths of modules."""
+    values: dict[Any, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+
+    def convert(argument: Any) -> Any:
+        return map_aggregate(argument, lambda one: values[one] if isinstance(one, torch.fx.Node) else one)
+
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = getattr(module, node.target)
+        elif node.op == "call_function":
+            path = [*node.meta.get("nn_module_stack", {"": (outer.module,)}).values()] or [("",)]
+            origin = Origin(
+                "" if path[-1][0].startswith("_empty") else path[-1][0].removeprefix(root).removeprefix("."),
+                model_line(node.meta.get("stack_trace") or "") or outer.line,
+                outer.no_grad,
+            )
+            target = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target.__name__
+            args, kwargs = convert(node.args), convert(node.kwargs)
+            if target in REGIONS:
+                body, *operands = args[REGIONS[target] :]
+                args, target = add_calls(program, body, operands, region_origin(target, args, origin), root), GROUP
+            values[node] = append(program, target, args, kwargs, meta_of(node.meta.get("val")), origin)
+    return list(convert(module.graph.output_node().args[0]))
+
+
+def region_origin(target: str, args: Sequence[Any], origin: Origin) -> Origin:
+    return origin._replace(no_grad=not args[0]) if target == "wrap_with_set_grad_enabled" else origin
+
+
+def append(program: Program, target: str, args: Sequence[Any], kwargs: Any, result: Any, origin: Origin) -> Any:
+    """Adds a call under a fresh name, and returns what stands for its result."""
+    if target == GROUP:
+        return list(args)
+    if target == GETITEM and isinstance(args[0], list):
+        return args[0][args[1]]
+    name = f"%{len(program.calls)}"
+    program.add(Call(name, target, *in_schema_order(target, args, kwargs), result, origin))
+    return Ref(name)

@@ -1,0 +1,246 @@
+"""Runs `torch.export` on a module, and reads the result into a `Program`."""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from inspect import Parameter, signature
+from io import StringIO
+from traceback import format_tb, walk_tb
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from cuda_kernels.aten import numpy_dtype, to_numpy
+from mesh.errors import InputError, suggest
+from planner.frontend.arrays import Spec
+from planner.frontend.pytorch.buffers import buffer_value
+from planner.frontend.pytorch.capture import add_calls, meta_of
+from planner.frontend.pytorch.program import Origin, Program, Ref, model_line
+from planner.frontend.pytorch.views import written_values
+from planner.frontend.trees import flatten, map_leaves
+
+LossFunction = Callable[[Any, Mapping[str, Any]], Any]
+_ROOT = "model"  # the user's module, within the one that is exported
+
+
+class _Step(torch.nn.Module):
+    """Takes and gives flat lists of tensors, so that export need not know the types of the model's own."""
+
+    def __init__(self, model: torch.nn.Module, batch: Mapping[str, Any], loss_fn: LossFunction | None) -> None:
+        super().__init__()
+        self.model = model
+        taken = _arguments(model, batch, loss_fn)
+        names = list(tensors_of(batch))
+        output_names: list[str] = []
+
+        def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            given = dict(zip(names, tensors, strict=True))
+            values = map_leaves(given.get, batch)
+            result = self.model(**{name: values[name] for name in taken}, **_without_cache(model, batch))
+            outputs = _named_outputs(result)
+            if loss_fn is not None:
+                outputs.pop("loss", None)
+                outputs = {"loss": _checked_loss(loss_fn(result, values)), **outputs}
+            output_names[:] = outputs
+            return list(outputs.values())
+
+        self.run, self.output_names = run, lambda: output_names
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return self.run(tensors)
+
+
+def tensors_of(tree: Any) -> dict[str, torch.Tensor]:
+    return {name: leaf for name, leaf in flatten(tree).items() if isinstance(leaf, torch.Tensor)}
+
+
+def _arguments(model: torch.nn.Module, batch: Mapping[str, Any], loss_fn: LossFunction | None) -> list[str]:
+    """The entries of the batch that `forward` takes. Only a loss function may need others."""
+    parameters = signature(model.forward).parameters
+    if any(one.kind is Parameter.VAR_KEYWORD for one in parameters.values()):
+        return list(batch)
+    for name in batch:
+        if name not in parameters and loss_fn is None:
+            raise InputError(f"{type(model).__name__}.forward takes no {name!r}. {suggest(name, parameters)}")
+    return [name for name in batch if name in parameters]
+
+
+def _without_cache(model: torch.nn.Module, batch: Mapping[str, Any]) -> dict[str, bool]:
+    """A `transformers` decoder keeps its keys and values by default, which only generation needs."""
+    parameters = signature(model.forward).parameters
+    wraps = any(one.kind is Parameter.VAR_KEYWORD for one in parameters.values())
+    caches = "use_cache" in parameters or (wraps and getattr(getattr(model, "config", None), "use_cache", False))
+    return {"use_cache": False} if caches and "use_cache" not in batch else {}
+
+
+def _plain(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return {key: _plain(value) for key, value in result.items()}
+    if dataclasses.is_dataclass(result):
+        return {one.name: _plain(getattr(result, one.name)) for one in dataclasses.fields(result)}
+    if isinstance(result, list | tuple):
+        items = [_plain(value) for value in result]
+        return dict(zip(result._fields, items, strict=True)) if hasattr(result, "_fields") else items
+    return result
+
+
+def _named_outputs(result: Any) -> dict[str, torch.Tensor]:
+    plain = _plain(result)
+    return tensors_of(plain if isinstance(plain, dict) else {"output": plain})
+
+
+def _checked_loss(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.ndim or not loss.is_floating_point():
+        raise InputError("loss_fn(output, batch) must return a float scalar. Reduce the loss with .mean() or .sum().")
+    return loss
+
+
+def export(model: torch.nn.Module, batch: Mapping[str, Any], loss_fn: LossFunction | None, evaluate: bool) -> Program:
+    """With `evaluate`, the module is exported in evaluation mode. It is left as it was."""
+    step, examples = _Step(model, batch, loss_fn), tensors_of(batch)
+    program = _stored_tensors(model)
+    tables = {
+        name: value
+        for name in program.buffers - _persistent_buffers(model)
+        if (value := buffer_value(model, name)) is not None
+    }
+    device = next((one.device for one in (*model.parameters(), *model.buffers()) if not one.is_meta), "cpu")
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    with fake:
+        tensors = [torch.empty(one.shape, dtype=one.dtype, device=device) for one in examples.values()]
+    with _prepared(model, fake, device, evaluate):
+        exported = _export(step, tensors)
+    _read(program, exported, list(examples), step.output_names())
+
+    written = {program.stored[value] for value in written_values(program) if value in program.stored}
+    for value, name in list(program.stored.items()):
+        if name in tables and name not in written:
+            program.constants[value] = to_numpy(tables[name]).copy()
+            del program.stored[value]
+    for name in tables.keys() - written:
+        del program.parameters[name]
+    return program
+
+
+def _persistent_buffers(model: torch.nn.Module) -> set[str]:
+    return {
+        f"{path}.{name}".removeprefix(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name in module._buffers.keys() - module._non_persistent_buffers_set
+    }
+
+
+def _stored_tensors(model: torch.nn.Module) -> Program:
+    program = Program()
+    specs: dict[int, Spec] = {}
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    for name, tensor in (dict(model.named_parameters(remove_duplicate=False)) | buffers).items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise InputError(f"{name} has no shape yet. Run the module once before tracing it.")
+        try:
+            spec = Spec(tuple(tensor.shape), numpy_dtype(tensor.dtype))
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        if tensor.numel():
+            program.parameters[name] = specs.setdefault(id(tensor), spec)
+        if not tensor.requires_grad:
+            program.frozen.add(name)
+    program.buffers = buffers.keys() & program.parameters.keys()
+    return program
+
+
+@contextmanager
+def _prepared(model: torch.nn.Module, fake: FakeTensorMode, device: Any, evaluate: bool) -> Iterator[None]:
+    """Meta tensors pose as real ones, or else the constants that the model makes beside them would have no values."""
+    stand_ins: dict[int, torch.Tensor] = {}
+    with ExitStack() as undo:
+        for module in model.modules():
+            changes = {"training": False} if evaluate else {}
+            if getattr(module, "gradient_checkpointing", None) is True:  # what is recomputed is the plan's choice
+                changes["gradient_checkpointing"] = False
+            for name, value in changes.items():
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, value)
+            tables: list[Any] = [module._parameters, module._buffers]
+            for table in tables:
+                undo.callback(table.update, dict(table))
+                for name, tensor in table.items():
+                    if tensor is not None and tensor.is_meta:
+                        with fake:
+                            made = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+                            made = torch.nn.Parameter(made, tensor.requires_grad) if table is tables[0] else made
+                        table[name] = stand_ins.setdefault(id(tensor), made)
+        yield
+
+
+def _export(step: _Step, tensors: list[torch.Tensor]) -> ExportedProgram:
+    """With free batch and sequence lengths where the model's code allows, so that one export serves every size."""
+    free = [dict.fromkeys(range(min(one.ndim, 2 if one.ndim < 4 else 1)), Dim.AUTO) for one in tensors]
+    try:
+        return _quietly_export(step, tensors, (free,))
+    except Exception:  # the model's own code, which may fail in any way on a symbolic size
+        try:
+            return _quietly_export(step, tensors, None)
+        except InputError:
+            raise
+        except Exception as error:
+            raise _explained(step.model, error) from error
+
+
+def _quietly_export(step: _Step, tensors: list[torch.Tensor], dynamic_shapes: Any) -> ExportedProgram:
+    """A failing export prints and logs its graph so far, which would bury the error that names the line."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()), torch.enable_grad():
+            return torch.export.export(step, (tensors,), dynamic_shapes=dynamic_shapes, strict=False)
+    finally:
+        logging.disable(level)
+
+
+def _explained(model: torch.nn.Module, error: Exception) -> InputError:
+    paths = {id(module): path for path, module in model.named_modules()}
+    owners = [id(frame.f_locals.get("self")) for frame, _ in walk_tb(error.__traceback__)]
+    path = next((paths[owner] for owner in reversed(owners) if owner in paths), "")
+    origin = Origin(path, model_line("".join(format_tb(error.__traceback__))))
+    if "DataDependent" in type(error).__name__:
+        return InputError(
+            f"{origin}: the code branches on a tensor's values, or takes a size from them, which cannot be exported. "
+            "Choose with torch.where, and mask in place of selecting."
+        )
+    reason = str(error).strip().partition("\n")[0]
+    return InputError(
+        f"{origin}: torch.export fails with {type(error).__name__}: {reason.rstrip('.')}. "
+        "See that the module runs on this batch, and that torch.export.export accepts it."
+    )
+
+
+def _read(program: Program, exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> None:
+    nodes, names = exported.graph.find_nodes(op="placeholder"), iter(inputs)
+    for node, spec in zip(nodes, exported.graph_signature.input_specs, strict=True):
+        value, name = node.meta["val"], (spec.target or "").removeprefix(f"{_ROOT}.")
+        program.metas[node.name] = meta_of(value)
+        if spec.kind is InputKind.USER_INPUT:
+            program.inputs[node.name] = next(names)
+            program.guards.dims[node.name] = [int(text) if text.isdigit() else text for text in map(str, value.shape)]
+        elif name in program.parameters:
+            program.stored[node.name] = name
+        elif node.users:
+            constant = exported.constants.get(spec.target or "", exported.state_dict.get(spec.target or ""))
+            if not isinstance(constant, torch.Tensor) or constant.is_meta:
+                raise InputError(
+                    f"{name} is neither a parameter nor a buffer, and has no value to store in the graph. "
+                    "Register it as a buffer, or make it on the CPU."
+                )
+            program.constants[node.name] = to_numpy(constant).copy()
+    program.guards.ranges = {
+        str(symbol): (int(bounds.lower), float(bounds.upper)) for symbol, bounds in exported.range_constraints.items()
+    }
+    program.guards.conditions = list(exported._guards_code)
+    results = add_calls(program, exported.graph_module, [Ref(node.name) for node in nodes], Origin(), _ROOT)
+    program.outputs = dict(zip(outputs, results[len(results) - len(outputs) :], strict=True))

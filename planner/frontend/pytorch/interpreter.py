@@ -1,0 +1,143 @@
+"""Runs a `Program` on traced arrays."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mesh.errors import InputError
+from planner import nn
+from planner.frontend.arrays import TracedArray, builder, traced
+from planner.frontend.pytorch import aten
+from planner.frontend.pytorch.aten.table import Updating
+from planner.frontend.pytorch.decompositions import decomposed
+from planner.frontend.pytorch.guards import SIZE_FUNCTIONS
+from planner.frontend.pytorch.opaque import Rules, opaque_call
+from planner.frontend.pytorch.patterns import fused
+from planner.frontend.pytorch.program import GETITEM, Call, Meta, Program, Ref, operator_named
+from planner.frontend.pytorch.views import family, is_view, out_of_place, written_through
+
+_CHECKS = ("_assert_async", "_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+
+
+@dataclass
+class _Memory:
+    writes: int = 0
+
+
+@dataclass
+class _Variable:
+    """A view remembers the call that made it, to make it again after its memory has changed."""
+
+    value: Any
+    memory: _Memory = field(default_factory=_Memory)
+    writes: int = 0
+    view: Call | None = None
+
+
+class Interpreter:
+    def __init__(self, program: Program, values: Mapping[str, Any], rules: Rules) -> None:
+        self._program, self._rules = program, rules
+        self._variables: dict[str, _Variable] = {}
+        shared: dict[int, _Variable] = {}  # tied weights are one variable
+        for name, value in values.items():
+            self._variables[name] = shared.setdefault(id(value), _Variable(value))
+
+    def run(self, wanted: Sequence[Ref]) -> list[Any]:
+        for call in self._program.calls:
+            if family(call.target) not in _CHECKS:
+                builder().scope = call.origin.module
+                try:
+                    self._step(call)
+                except InputError as error:
+                    raise InputError(f"{call.origin}: {error}") from error
+        builder().scope = ""
+        return self._resolved(list(wanted))  # type: ignore[no-any-return]
+
+    def changed(self, name: str) -> Any:
+        """The last value of one that the program has overwritten, else None."""
+        variable = self._variables[name]
+        return variable.value if variable.memory.writes else None
+
+    def _step(self, call: Call) -> None:
+        functional = out_of_place(call.target)
+        value = self._compute(call._replace(target=functional) if functional else call)
+        if isinstance(value, Updating):
+            for position, new in value.arguments.items():
+                self._write(self._variables[call.args[position].name], new)
+            value = value.result
+        if functional:
+            self._variables[call.name] = variable = self._variables[call.args[0].name]
+            if value.term is not self._read(variable).term:
+                self._write(variable, value)
+        elif is_view(call, self._program):
+            memory = self._variables[call.args[0].name].memory
+            self._variables[call.name] = _Variable(value, memory, memory.writes, call)
+        else:
+            self._variables[call.name] = _Variable(value)
+
+    def _read(self, variable: _Variable) -> Any:
+        if variable.view and variable.writes != variable.memory.writes:
+            variable.value, variable.writes = self._compute(variable.view), variable.memory.writes
+        return variable.value
+
+    def _write(self, variable: _Variable, value: Any) -> None:
+        if call := variable.view:
+            base = self._variables[call.args[0].name]
+            self._write(base, written_through(call.target, self._resolved(call.args), value))
+        else:
+            variable.memory.writes += 1
+        variable.value, variable.writes = value, variable.memory.writes
+
+    def _resolved(self, argument: Any) -> Any:
+        if type(argument) is Ref:
+            value = self._read(self._variables[argument.name])
+            return traced(value) if type(value) is np.ndarray and value.size else value
+        return [self._resolved(one) for one in argument] if isinstance(argument, list | tuple) else argument
+
+    def _compute(self, call: Call) -> Any:
+        args, kwargs = self._resolved(call.args), {name: self._resolved(one) for name, one in call.kwargs.items()}
+        if call.target == GETITEM:
+            return args[0][args[1]]
+        if call.target in SIZE_FUNCTIONS and all(isinstance(one, int | float | list) for one in args):
+            return SIZE_FUNCTIONS[call.target](*args)
+        metas = [one for one in (call.result if isinstance(call.result, list) else [call.result]) if one]
+        if any(meta.shape is None for meta in metas):
+            raise InputError(
+                f"{call.target} gives a shape that depends on values, which cannot be planned. "
+                "Keep the shape, and mask with torch.where."
+            )
+        if isinstance(call.result, Meta) and 0 in metas[0].shape:
+            return np.empty(metas[0].shape, metas[0].dtype)
+        return self._finished(self._apply(call, args, kwargs, metas), call.result, call.origin.no_grad)
+
+    def _apply(self, call: Call, args: list[Any], kwargs: dict[str, Any], metas: Sequence[Meta]) -> Any:
+        """By the user's rule, the table or PyTorch's decomposition, in that order, and else as an opaque op."""
+        if (rule := self._rules.of(call.target)) is None:
+            value = aten.apply(call.target, args, kwargs, metas[0].dtype if metas else None)
+            if value is not NotImplemented:
+                return fused(value) if type(value) is TracedArray else value
+            if operator_named(call.target) is None:
+                raise InputError(f"{call.target} cannot be traced. Write it with ordinary tensor operations.")
+            if found := decomposed(call, args, kwargs):
+                program, values = found
+                results = Interpreter(program, values, self._rules)._run_within(call)
+                return results if isinstance(call.result, list) else results[0]
+        return opaque_call(call, args, kwargs, rule, self._rules.trusted)
+
+    def _run_within(self, outer: Call) -> list[Any]:
+        for call in self._program.calls:
+            if family(call.target) not in _CHECKS:
+                self._step(call._replace(origin=outer.origin))
+        return self._resolved(list(self._program.outputs.values()))  # type: ignore[no-any-return]
+
+    def _finished(self, value: Any, meta: Any, no_grad: bool) -> Any:
+        if isinstance(value, Updating):
+            return value._replace(result=self._finished(value.result, meta, no_grad))
+        if isinstance(meta, list):
+            return [self._finished(one, own, no_grad) for one, own in zip(value, meta, strict=True)]
+        if meta is None or type(value) is not TracedArray:
+            return value
+        value = value.astype(meta.dtype, copy=False)
+        return nn.stop_gradient(value) if no_grad and value.term.differentiable else value
