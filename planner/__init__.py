@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from planner.frontend.models import load, open_model
     from planner.frontend.tracing import Spec, trace
     from planner.runtime.job import join
+    from planner.runtime.tables import TableSettings
     from planner.runtime.trainer import Trainer
 
-__all__ = ["Spec", "Trainer", "estimate", "join", "load", "nn", "open_model", "plan", "trace"]
+__all__ = ["Spec", "TableSettings", "Trainer", "estimate", "join", "load", "nn", "open_model", "plan", "trace"]
 
 _MODULES = {
     "Spec": "frontend.tracing",
+    "TableSettings": "runtime.tables",
     "Trainer": "runtime.trainer",
     "estimate": "api",
     "join": "runtime.job",

@@ -18,7 +18,7 @@ from strategy.plan import Plan
 from strategy.variants import job_variant
 
 ClusterSpec = str | os.PathLike[str] | Cluster
-_JOB_OPTIONS = ("dtype", "forward_only", "trainable")
+_JOB_OPTIONS = ("dtype", "forward_only", "trainable", "table_optimizer")
 _CLUSTER_OPTIONS = ("internode_gbps", "memory")
 
 
@@ -43,6 +43,7 @@ def plan(
     `micro_batch`, `virtual_stages`, `sequence_parallel`, `recompute`, `schedule`, `mesh` (a ProcessMesh, or one for
     each stage), `stage_map` (sizes, or a DeviceManager) and `pins` (a Strategy or Layout by op or weight name).
     The job takes `optimizer`, `dtype`, `forward_only` and `trainable`, and the cluster `internode_gbps` and `memory`.
+    `table_optimizer` gives embedding tables sparse gradients: "lazy-adam", "ftrl", "sparse-adam", or those by glob.
     After `seconds` the search returns the best plan so far.
     """
     started = monotonic()

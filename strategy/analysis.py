@@ -49,6 +49,7 @@ class Analysis:
             self.differentiated.update(node.inputs[operand].tensor for operand in routine.gradients)
             self.routines.append(routine)
         self.routines.reverse()
+        self.tables = {table: name for table, name in graph.table_optimizers.items() if table in self.differentiated}
 
     def _routine(self, node: Node, varying: set[int]) -> Routine:
         graph = self.graph
@@ -60,13 +61,15 @@ class Analysis:
         }
         views = tuple(operand.axes for operand in node.inputs)
         key = (node.op, node.attributes, views, tuple(one[1:] for one in tensors), tuple(gradient_dtypes.items()))
-        if key not in self._routines:
+        optimizer = graph.table_optimizers.get(node.inputs[0].tensor) if 0 in gradient_dtypes else None
+        if (key, optimizer) not in self._routines:
             op, attributes = OPS[node.op], dict(node.attributes)
             signature = op.signature(attributes, [len(view) for view in views], len(tensors[-1].dims))
             rule, dims = factor_rule(graph, node, signature)
             emitter = Emitter(rule, attributes, dims, [tensor.dtype for tensor in tensors], gradient_dtypes)
-            self._routines[key] = emitter.record(node.op, op)
-        return self._routines[key]
+            routine = emitter.record(node.op, op)
+            self._routines[key, optimizer] = routine.with_sparse_gradient(optimizer) if optimizer else routine
+        return self._routines[key, optimizer]
 
     def gradient_dtype(self, tensor: int) -> DType:
         dtype = self.graph.tensors[tensor].dtype

@@ -103,6 +103,7 @@ class Graph:
     batch_axes: Mapping[int, int] = field(default_factory=dict)
     sequence_axes: Mapping[int, int] = field(default_factory=dict)
     sizing: SizingSource | None = None  # read through `strategy.sizing`
+    table_optimizers: Mapping[int, str] = field(default_factory=dict)  # of the weights that have a sparse gradient
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {len(self.nodes)} ops, {self.parameter_count:,} parameters)"

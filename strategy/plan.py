@@ -168,6 +168,12 @@ class Plan:
         return self.stored(self.stage_of_weight(weight), self.graph.parameters[weight]).weight
 
     @property
+    def table_optimizers(self) -> dict[str, str]:
+        """By name, the weights that have a sparse gradient. `optimizer` updates the others."""
+        tables = self.graph.table_optimizers
+        return {name: tables[index] for name, index in self.graph.parameters.items() if index in tables}
+
+    @property
     def parameters(self) -> int:
         return self.graph.parameter_count
 

@@ -49,7 +49,7 @@ class Integers(_message.Message):
     def __init__(self, values: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("name", "tensors", "nodes", "parameters", "inputs", "constants", "outputs", "trainable", "batch_axes", "sequence_axes", "sizing")
+    __slots__ = ("name", "tensors", "nodes", "parameters", "inputs", "constants", "outputs", "trainable", "batch_axes", "sequence_axes", "sizing", "table_optimizers")
     class Tensor(_message.Message):
         __slots__ = ("name", "dims", "dtype")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +133,7 @@ class Graph(_message.Message):
     BATCH_AXES_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_AXES_FIELD_NUMBER: _ClassVar[int]
     SIZING_FIELD_NUMBER: _ClassVar[int]
+    TABLE_OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     tensors: _containers.RepeatedCompositeFieldContainer[Graph.Tensor]
     nodes: _containers.RepeatedCompositeFieldContainer[Graph.Node]
@@ -144,7 +145,8 @@ class Graph(_message.Message):
     batch_axes: _containers.RepeatedCompositeFieldContainer[Graph.Mark]
     sequence_axes: _containers.RepeatedCompositeFieldContainer[Graph.Mark]
     sizing: Sizing
-    def __init__(self, name: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Graph.Tensor, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Graph.Node, _Mapping]]] = ..., parameters: _Optional[_Iterable[_Union[Graph.Named, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Graph.Named, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Graph.Constant, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Graph.Output, _Mapping]]] = ..., trainable: _Optional[_Iterable[int]] = ..., batch_axes: _Optional[_Iterable[_Union[Graph.Mark, _Mapping]]] = ..., sequence_axes: _Optional[_Iterable[_Union[Graph.Mark, _Mapping]]] = ..., sizing: _Optional[_Union[Sizing, _Mapping]] = ...) -> None: ...
+    table_optimizers: _containers.RepeatedCompositeFieldContainer[Graph.Named]
+    def __init__(self, name: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Graph.Tensor, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Graph.Node, _Mapping]]] = ..., parameters: _Optional[_Iterable[_Union[Graph.Named, _Mapping]]] = ..., inputs: _Optional[_Iterable[_Union[Graph.Named, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Graph.Constant, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Graph.Output, _Mapping]]] = ..., trainable: _Optional[_Iterable[int]] = ..., batch_axes: _Optional[_Iterable[_Union[Graph.Mark, _Mapping]]] = ..., sequence_axes: _Optional[_Iterable[_Union[Graph.Mark, _Mapping]]] = ..., sizing: _Optional[_Union[Sizing, _Mapping]] = ..., table_optimizers: _Optional[_Iterable[_Union[Graph.Named, _Mapping]]] = ...) -> None: ...
 
 class Sizing(_message.Message):
     __slots__ = ("batch", "sequence")

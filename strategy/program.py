@@ -142,6 +142,29 @@ class Gradient:
 
 
 @dataclass(frozen=True, slots=True)
+class Collect:
+    """Appends a look-up's ids and the gradient of their rows to a table's sparse gradient for this step."""
+
+    tensor: int
+    tokens: int  # that the stage collects in the whole step
+    id_order: tuple[int, ...]  # the factors of the ids, as the rows have them
+
+
+@dataclass(frozen=True, slots=True)
+class Collected:
+    """Takes the ids and the rows that `Collect` gathered."""
+
+    tensor: int
+
+
+@dataclass(frozen=True, slots=True)
+class SumRepeats:
+    """From ids and rows of each stage in turn, the sorted ids of the rank's shard of a table and each one's sum."""
+
+    tensor: int
+
+
+@dataclass(frozen=True, slots=True)
 class Optimize:
     """Clips by the global norm and updates `tensors`, whose gradients it reads. Every rank of the plan takes part.
 
@@ -151,6 +174,8 @@ class Optimize:
     tensors: tuple[int, ...]
     regathered: tuple[int, ...]
     counted: frozenset[int]  # a weight that several stages hold counts toward the norm on the first
+    # It updates these tables too, which lie so. The two results of each one's `SumRepeats` end its reads.
+    tables: tuple[tuple[int, Sharding], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,7 +185,22 @@ class Store:
     tensor: int
 
 
-Action = Call | Reshard | Add | Load | Weight | Send | Receive | Output | Accumulate | Gradient | Optimize | Store
+TableAction = Collect | Collected | SumRepeats
+Action = (
+    TableAction
+    | Call
+    | Reshard
+    | Add
+    | Load
+    | Weight
+    | Send
+    | Receive
+    | Output
+    | Accumulate
+    | Gradient
+    | Optimize
+    | Store
+)
 
 
 class Instruction(NamedTuple):

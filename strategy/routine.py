@@ -6,7 +6,7 @@ A routine knows no mesh. Prices, saved activations and each rank's instructions 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from string import ascii_letters
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -95,6 +95,7 @@ class Routine:
     backward: tuple[Step, ...]
     output_gradient: int
     gradients: Mapping[int, int]  # the slot of each input's gradient
+    table_optimizer: str | None = None  # for a look-up whose table has a sparse gradient
 
     @property
     def seed(self) -> int:
@@ -103,8 +104,15 @@ class Routine:
     @cached_property
     def saved(self) -> frozenset[int]:
         """The slots of the forward pass that the backward pass reads."""
+        if self.table_optimizer:
+            return frozenset({1})
         read = {value.slot for step in self.backward for value in step.inputs}
         return frozenset(slot for slot in read if slot < self.output_gradient and slot != self.seed)
+
+    def with_sparse_gradient(self, optimizer: str) -> Routine:
+        """A look-up that runs no kernel backward: its ids and its output's gradient are the table's gradient."""
+        slots, gradients = self.slots[: self.output_gradient + 1], {0: self.output_gradient}
+        return replace(self, slots=slots, backward=(), gradients=gradients, table_optimizer=optimizer)
 
 
 class Emitter:

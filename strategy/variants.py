@@ -1,6 +1,6 @@
 """The graph of one job: a model in a given precision, with some weights frozen or with no backward pass."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,12 +9,18 @@ import numpy as np
 
 from mesh.errors import InputError, suggest
 from strategy.graph import DType, Graph, Operand, is_float, widened
+from strategy.tables import table_optimizers
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def job_variant(
-    graph: Graph, *, dtype: Any = None, forward_only: bool = False, trainable: str | Iterable[str] | None = None
+    graph: Graph,
+    *,
+    dtype: Any = None,
+    forward_only: bool = False,
+    trainable: str | Iterable[str] | None = None,
+    table_optimizer: str | Mapping[str, str] | None = None,
 ) -> Graph:
     """`trainable` is a glob over parameter names, or several. What is left at its default stays as in the graph."""
     if trainable is not None:
@@ -23,6 +29,13 @@ def job_variant(
         graph = replace(graph, trainable=matching_parameters(graph, trainable))
     if forward_only:
         graph = _without_dropout(replace(graph, trainable=frozenset()))
+    if table_optimizer is not None:
+        if not graph.trainable:
+            raise InputError("A forward-only job trains nothing. Leave out `table_optimizer`.")
+        graph = replace(graph, table_optimizers=table_optimizers(graph, table_optimizer))
+    elif not graph.trainable.issuperset(graph.table_optimizers):
+        kept = {table: name for table, name in graph.table_optimizers.items() if table in graph.trainable}
+        graph = replace(graph, table_optimizers=kept)
     return graph if dtype is None else _in_precision(graph, _float_dtype(dtype))
 
 

@@ -21,6 +21,7 @@ RECIPE_FLAGS: dict[str, dict[str, Any]] = {
 PRETRAINED_LR, FRESH_LR = 1e-5, 1e-3
 
 _CLUSTER = "8xh100, 4x8xa100-80gb (nodes x devices), 2x8xh100+2x8xa100-80gb, a TOML file, or local"
+_TABLE_OPTIMIZER = "lazy-adam, ftrl or sparse-adam: gives embedding tables sparse gradients; may be repeated"
 _SEARCHED = "Each flag given is a constraint, and the rest is searched."
 
 
@@ -68,6 +69,7 @@ def _add_job(parser: ArgumentParser, recipe_help: str, searches: bool = True, ne
     job("--seq", **_COUNT, help="tokens in a sequence (default: the model's context, at most 4096)")
     job("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16, with float32 master weights")
     job("--optimizer", choices=("adamw", "momentum", "sgd"), help="default: adamw")
+    job("--table-optimizer", action="append", metavar="[GLOB=]NAME", help=_TABLE_OPTIMIZER)
     job("--forward-only", action="store_true", help="inference: no gradients and no optimizer")
     job("--trainable", action="append", metavar="GLOB", help="train only the weights that match; may be repeated")
     job("--lora-rank", **_COUNT, help="train low-rank adapters, and freeze the rest")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 import planner
-from mesh import Cluster
+from mesh import Cluster, InputError
 from planner.cli.arguments import RECIPE_FLAGS
 from strategy.graph import Graph
 from strategy.plan import Plan
@@ -43,7 +43,17 @@ def graph_of(model: "Model", arguments: Namespace) -> Graph:
 
 
 def options_of(arguments: Namespace) -> dict[str, Any]:
-    return given(arguments, *SEARCH_FLAGS, "optimizer", "device")
+    options = given(arguments, *SEARCH_FLAGS, "optimizer", "device")
+    return options | {"table_optimizer": table_optimizer_of(arguments)}
+
+
+def table_optimizer_of(arguments: Namespace) -> dict[str, str] | None:
+    """By glob. A name without one is for every table."""
+    by_glob: dict[str, str] = {}
+    for glob, _, name in (text.rpartition("=") for text in arguments.table_optimizer or ()):
+        if by_glob.setdefault(glob or "*", name) != name:
+            raise InputError(f"--table-optimizer gives {glob or '*'!r} two optimizers. Write each as GLOB=NAME.")
+    return by_glob or None
 
 
 def given(arguments: Namespace, *names: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from mesh.checks import whole_number
 from mesh.errors import DoesNotFitError, InputError
 from planner.cli import CommandFailedError
 from planner.cli.arguments import FRESH_LR, PRETRAINED_LR, flag
-from planner.cli.planning import SEARCH_FLAGS, cluster_of, given, graph_of, options_of, print_json
+from planner.cli.planning import SEARCH_FLAGS, cluster_of, given, graph_of, options_of, print_json, table_optimizer_of
 from planner.runtime.agreement import require_matching_size
 from planner.runtime.check import Record, Verdict, compare, record, reference_plan
 from planner.runtime.hosting import deal_ranks, require_room
@@ -21,6 +21,7 @@ from planner.runtime.job import Job, join
 from planner.runtime.trainer import Trainer, TrainingError, checked_lr
 from strategy.plan import Plan
 from strategy.summary.text import counted, seconds_text
+from strategy.tables import table_optimizers
 
 _SHOWN_LOSSES = 20
 
@@ -86,6 +87,9 @@ def _saved_plan(arguments: Namespace) -> Plan:
         raise InputError(f"The plan is for the cluster {plan.cluster}, {other}. Plan again, or leave out the cluster.")
     if arguments.optimizer not in (None, plan.optimizer):
         raise InputError(f"The plan is for the optimizer {plan.optimizer}, not {arguments.optimizer}. Plan again.")
+    tables = table_optimizer_of(arguments)
+    if tables and table_optimizers(plan.graph, tables) != plan.graph.table_optimizers:
+        raise InputError(f"The plan has other table optimizers: {plan.table_optimizers or 'none'}. Plan again.")
     job = plan.to_dict()
     vars(arguments).update({name: job[name] for name in ("seq", "dtype") if getattr(arguments, name) is None})
     return plan

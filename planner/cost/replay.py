@@ -16,6 +16,7 @@ from planner.cost.kernels import (
 )
 from planner.cost.prices import collective_seconds, streaming_seconds
 from planner.cost.site import Site
+from planner.cost.tables import ID_BYTES, summing_seconds, update_seconds
 from strategy import program as actions
 from strategy.graph import Shape
 from strategy.layout import Axes, extent
@@ -122,10 +123,27 @@ class Replayer:
                 moved = sum(
                     prod(self.shard(gradient.sharding))
                     * optimizer_traffic(plan.optimizer, plan.graph.tensors[tensor].dtype)
-                    for tensor, gradient in zip(tensors, reads, strict=True)
+                    for tensor, gradient in zip(tensors, reads[: len(tensors)], strict=True)
                 )
-                return float(streaming_seconds(gpu, moved))
+                sparse = zip(action.tables, reads[len(tensors) + 1 :: 2], strict=True)
+                return float(streaming_seconds(gpu, moved)) + sum(
+                    self._table_seconds(*one, sums) for one, sums in sparse
+                )
+            case actions.Collect():
+                return float(sum(streaming_seconds(gpu, 2 * self.size(buffer)) for buffer in reads))
+            case actions.SumRepeats():
+                tokens, *width = self.shard(writes[1].sharding)
+                return float(summing_seconds(gpu, tokens, prod(width), reads[1].dtype))
         return 0.0
+
+    def _table_seconds(self, table: int, held: Sharding, sums: Buffer) -> float:
+        """A table's update, from its summed rows."""
+        graph, (tokens, *width) = self._plan.graph, self.shard(sums.sharding)
+        tensor = graph.tensors[table]
+        count = len(tensor.factors) - len(width)
+        rows = prod(self.shard(held)[:count])
+        shard = rows, rows / prod(tensor.factors[:count]), prod(width)
+        return float(update_seconds(self.site.gpu, graph.analysis.tables[table], tokens, *shard, tensor.dtype))
 
     def seconds(self, instruction: Instruction) -> float:
         action, reads, writes, _ = instruction
@@ -134,7 +152,7 @@ class Replayer:
             key = (action, reads[0].sharding, writes[0].sharding, reads[0].dtype)
         elif isinstance(action, actions.Add | actions.Accumulate):
             key = (type(action), *map(self.size, reads))
-        elif not isinstance(action, actions.Call | actions.Optimize):
+        elif not isinstance(action, actions.Call | actions.Optimize | actions.TableAction):
             return 0.0
         if key not in self._prices:
             self._prices[key] = self._price(instruction)
@@ -181,9 +199,11 @@ class Replayer:
             workspace = 0
             if isinstance(action, actions.Call) and action.step.kernel in ROUTED_STEPS:
                 workspace = self._size_routed(action, writes)
+            elif isinstance(action, actions.SumRepeats):  # the sort's keys, and several stages' terms joined
+                workspace = self.size(writes[0]) + sum(map(self.size, reads)) * (len(reads) > 2)
             if isinstance(action, actions.Weight):
                 self._stored_weights.add(writes[0])
-            elif not isinstance(action, actions.Gradient):  # which names memory that is counted already
+            elif not isinstance(action, actions.Gradient | actions.Collected):  # whose memory is counted already
                 for buffer in writes:
                     result.kept += self.size(buffer)
             is_collective = isinstance(action, actions.Reshard) and not action.move.kind.is_local
@@ -194,6 +214,9 @@ class Replayer:
                 result.peak = level
             if isinstance(action, actions.Accumulate):
                 result.gradients += self.size(reads[0])
+            elif isinstance(action, actions.Collect):
+                tokens = prod(self.shard(reads[0].sharding))
+                result.gradients += (tokens * ID_BYTES + self.size(reads[1])) * self._plan.micro_batches
             for buffer in frees:
                 if buffer not in self._stored_weights:
                     result.kept -= self.size(buffer)

@@ -20,6 +20,7 @@ from strategy.plan import Memory, Plan, Prediction
 from strategy.program import Buffer, Phase, Program, Sharding, StageProgram
 from strategy.schedule import Pass
 from strategy.storage import OPTIMIZER_MOMENTS
+from strategy.tables import TABLE_MOMENTS
 
 
 def simulate(plan: Plan) -> Prediction:
@@ -128,7 +129,8 @@ def _memory(plan: Plan, stage: StageProgram, replayer: Replayer) -> Memory:
         tensor = graph.tensors[index]
         weights += prod(replayer.shard(Sharding(tensor.factors, layouts.weight))) * tensor.dtype.itemsize
         if index in graph.analysis.differentiated:
-            copies = OPTIMIZER_MOMENTS[plan.optimizer] + (not layouts.is_own_master(tensor.dtype))
+            states = TABLE_MOMENTS if index in graph.analysis.tables else OPTIMIZER_MOMENTS[plan.optimizer]
+            copies = states + (not layouts.is_own_master(tensor.dtype))
             elements = prod(replayer.shard(Sharding(tensor.factors, layouts.state)))
             optimizer += copies * elements * widened(tensor.dtype).itemsize
 

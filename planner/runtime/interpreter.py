@@ -69,7 +69,7 @@ class Interpreter:
             for held in live.values():
                 held.clear()
             self._loaded.clear()
-            self._state.gradients.clear()
+            self._state.drop_gradients()
         return self._squared_norm
 
     def _bind(self, key: Hashable, make: Callable[..., T], *arguments: Any) -> T:
@@ -92,10 +92,14 @@ class Interpreter:
                 arrays = yield from self._move(instruction, arrays, place)
             elif isinstance(action, actions.Optimize):
                 arrays = [array if array.flags.c_contiguous else array.copy(order="C") for array in arrays]
-                squared_norm = yield from self._measure(action, arrays, request)
+                arrays, lists = arrays[: len(action.tensors)], arrays[len(action.tensors) :]
+                sparse = {table: lists[2 * at : 2 * at + 2] for at, (table, _) in enumerate(action.tables)}
+                squared_norm = yield from self._measure(action, arrays, sparse, request)
                 if request.update is None or not isfinite(self._squared_norm):
                     return
                 arrays = self._state.update(action.tensors, arrays, action.regathered, squared_norm, request.update)
+                for table, gradient in sparse.items():
+                    self._state.update_table(table, gradient, squared_norm, request.update)
             else:
                 arrays = self._locally(instruction, arrays, place, request)
             live.update(zip(writes, arrays, strict=True))
@@ -149,6 +153,12 @@ class Interpreter:
                 return [state.gradients.pop(tensor)]
             case actions.Accumulate(tensor, owned):
                 state.accumulate(tensor, arrays[0], owned)
+            case actions.Collect(table):
+                state.tables[table].collect(action, *arrays)
+            case actions.Collected(table):
+                return state.tables[table].take_collected()
+            case actions.SumRepeats(table):
+                return state.tables[table].sum_repeats(arrays)
             case actions.Store(tensor):
                 state.weights[tensor] = arrays[0]
             case actions.Output(name) if name in request.outputs and self._reports(name, reads[0], place):
@@ -175,7 +185,13 @@ class Interpreter:
             kept[tensor, box] = self._backend.from_host(part)
         return kept[tensor, box]
 
-    def _measure(self, action: actions.Optimize, gradients: Sequence[Array], request: StepRequest) -> RankWork[Array]:
+    def _measure(
+        self,
+        action: actions.Optimize,
+        gradients: Sequence[Array],
+        sparse: Mapping[int, Sequence[Array]],
+        request: StepRequest,
+    ) -> RankWork[Array]:
         """Hands over the gradients that were asked for, and gives their global squared norm on the device."""
         state, own = self._state, []
         for tensor, gradient in zip(action.tensors, gradients, strict=True):
@@ -184,6 +200,11 @@ class Interpreter:
                 own.append(gradient)
                 if tensor in request.gradients:
                     request.gradients[tensor].add(state.box(tensor, layout), gradient, self._backend)
+        for table, (found, sums) in sparse.items():
+            if table in action.counted and state.is_first_replica(self._stage.weights[table].state):
+                own.append(sums)
+                if table in request.gradients:
+                    state.tables[table].hand_over_gradient(found, sums, request.gradients[table])
         squared_norm = self._backend.kernels["sum_of_squares"](*own)
         if len(self._everyone) > 1:
             squared_norm = yield AllReduce(self._everyone, squared_norm, "sum")

@@ -127,7 +127,7 @@ class OverlappingInterpreter(Interpreter):
             for live in lives.values():
                 live.clear()
             self._loaded.clear()
-            state.gradients.clear()
+            state.drop_gradients()
         return self._squared_norm
 
     def _begin_regathering(self, step: _Step) -> RankWork[None]:

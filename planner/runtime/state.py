@@ -13,6 +13,7 @@ import numpy as np
 from cuda_kernels import Array, Backend
 from planner.runtime.assembly import Assembly
 from planner.runtime.movement import slices
+from planner.runtime.tables import TableSettings, TableShard
 from strategy.graph import DType, Graph, Tensor, widened
 from strategy.layout import Box, Layout, extent, overlap
 from strategy.program import Place, Sharding
@@ -59,12 +60,17 @@ class RankState:
         backend: Backend,
         values: Mapping[int, Any],
         optimizer: str,
+        table_settings: TableSettings,
     ) -> None:
         self._graph, self._layouts, self._place, self._backend = graph, layouts, place, backend
         self.weights: dict[int, Array] = {}
         self.masters: dict[int, Array] = {}
         self.moments: dict[int, list[Array]] = {}
         self.gradients: dict[int, Array] = {}
+        self.tables = {
+            table: TableShard(graph, table, self.box(table, layouts[table].state), backend, table_settings)
+            for table in graph.analysis.tables.keys() & layouts.keys()
+        }
         self.updates_begun = 0
         self.updates_gathered = 0  # with a process to itself, a rank gathers new weights only as the next step begins
         for index, layout in layouts.items():
@@ -79,7 +85,11 @@ class RankState:
                 )
                 self.masters[index] = master
                 with backend.activate():
-                    self.moments[index] = [backend.xp.zeros_like(master) for _ in range(OPTIMIZER_MOMENTS[optimizer])]
+                    self.moments[index] = (
+                        self.tables[index].fresh_moments(master)
+                        if index in self.tables
+                        else [backend.xp.zeros_like(master) for _ in range(OPTIMIZER_MOMENTS[optimizer])]
+                    )
 
     def box(self, tensor: int, layout: Layout) -> Box:
         return Sharding(self._graph.tensors[tensor].factors, layout).box(self._place)
@@ -99,6 +109,11 @@ class RankState:
             self._backend.kernels["accumulate"](self.gradients[tensor], term)
         else:
             self.gradients[tensor] = term if owned and term.flags.c_contiguous else term.copy(order="C")
+
+    def drop_gradients(self) -> None:
+        self.gradients.clear()
+        for shard in self.tables.values():
+            shard.take_collected()
 
     def is_first_replica(self, layout: Layout) -> bool:
         return not any(self._place.coordinate[axis] for axis in layout.replica_axes(len(self._place.coordinate)))
@@ -131,3 +146,8 @@ class RankState:
             momentum = how.betas[0] if how.optimizer == "momentum" else 0.0
             backend.kernels["sgd"](masters, gradients, first, copies, squared_norm, **common, momentum=momentum)
         return [shards[tensor] for tensor in regathered]
+
+    def update_table(self, table: int, gradient: Sequence[Array], squared_norm: Array, how: Update) -> None:
+        master, weight = self.masters[table], self.weights[table]
+        state = master, *self.moments[table], None if weight is master else weight
+        self.tables[table].update(state, gradient[0], gradient[1], squared_norm, how)

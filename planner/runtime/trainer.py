@@ -24,6 +24,7 @@ from planner.runtime.job import Job, join
 from planner.runtime.movement import place_of
 from planner.runtime.overlap import OverlappingInterpreter
 from planner.runtime.state import RankState, Update
+from planner.runtime.tables import TableSettings
 from strategy.graph import Shape
 from strategy.lowering import lower
 from strategy.plan import Plan
@@ -72,6 +73,7 @@ class Trainer:
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         max_norm: float | None = 1.0,
+        table_settings: TableSettings | None = None,
         seed: int = 0,
         device: str = "auto",
         backends: Mapping[int, Backend] | None = None,
@@ -88,9 +90,12 @@ class Trainer:
             real_number(weight_decay, "weight_decay", 0, _LARGEST),
             None if max_norm is None else real_number(max_norm, "max_norm, unless None,", 1 / _LARGEST, float("inf")),
         )
+        self.table_settings = TableSettings() if table_settings is None else table_settings
+        if not isinstance(self.table_settings, TableSettings):
+            raise InputError(f"table_settings must be a planner.TableSettings, not {type(table_settings).__name__}.")
         values = parameter_values(plan.graph, params, self.seed)
         self.job = job or (join(device) if backends is None else Job())
-        require_same_training(self.job, plan, values, (self.seed, *self._settings))
+        require_same_training(self.job, plan, values, (self.seed, *self._settings, self.table_settings))
         self.transport: Transport = self.job.transport or LocalTransport(
             deal_ranks(plan, device) if backends is None else _checked_backends(plan, backends)
         )
@@ -103,7 +108,9 @@ class Trainer:
                 layouts = {weight: plan.stored(index, weight) for weight in stage.weights}
                 for rank in filter(backends.__contains__, stage.mesh.process_ids):
                     place = place_of(stage.mesh, rank)
-                    self.states[rank] = RankState(plan.graph, layouts, place, backends[rank], values, plan.optimizer)
+                    self.states[rank] = RankState(
+                        plan.graph, layouts, place, backends[rank], values, plan.optimizer, self.table_settings
+                    )
         planned = {name: plan.graph.tensors[index].shape for name, index in plan.graph.inputs.items()}
         self._index_weights = self._program_for(planned).index_check.sources(values)
 

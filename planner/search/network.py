@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from planner.search.columns import Floats
 from planner.search.menus import Menu, Side, choices_of, operand_side, resting_menu, resting_side
-from planner.search.policy import Policy, layout_penalty, node_penalty, slices_penalty, storage_penalty
+from planner.search.policy import Policy, layout_penalty, node_penalty, slices_penalty, storage_penalty, table_penalty
 from planner.search.problem import Problem
+from planner.search.sparse import TableUse
 from planner.search.tables import Holding, Table, Tables
 from planner.search.weights import STORAGES, WeightUse
 from planner.solver import CostGraph
@@ -100,7 +101,10 @@ class Network:
         for weight, ends in self._weight_reads.items():
             use, tensor = ends[0], graph.tensors[weight]
             is_read_backward = any(end.holds for end in ends)
-            if len(ends) > 1:
+            if len(ends) > 1 and weight in analysis.tables:
+                use = self._rest(Rest("use", weight), ends)
+                self.edges += [(use.key, end.key, self.tables.agreement(use.side, end.side)) for end in ends]
+            elif len(ends) > 1:
                 ends = [end._replace(holds=0.0) for end in ends]
                 use = self._hub(Rest("use", weight), [], ends, 1.0)
                 for end in ends:
@@ -108,9 +112,11 @@ class Network:
             optimizer = problem.constraints.optimizer if weight in analysis.differentiated else None
             prefetched = (PREFETCHED_WEIGHTS + 1) / len(graph.weights)
             flops = problem.blocks.covering_flops[weight]
-            how = WeightUse(
+            how: WeightUse | TableUse = WeightUse(
                 tensor.factors, tensor.dtype, optimizer, problem.is_training, is_read_backward, flops, prefetched
             )
+            if weight in analysis.tables:
+                how = TableUse.of(graph, weight)
             key = Rest("storage", weight)
             self.nodes.append((key, self.tables.free(len(STORAGES))))
             self.edges.append((use.key, key, self.tables.storage(how, use.side, self._share(weight))))
@@ -188,6 +194,9 @@ class Network:
             return node_penalty(problem, policy, key)
         if key.purpose != "storage":
             return None
+        if key.tensor in problem.graph.analysis.tables:
+            readers = {read.node for read in problem.graph.readers[key.tensor]}
+            return table_penalty(policy, key.tensor in problem.weight_pins or not readers.isdisjoint(problem.node_pins))
         return storage_penalty(
             policy, key.tensor in problem.graph.analysis.differentiated, key.tensor in problem.weight_pins
         )

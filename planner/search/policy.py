@@ -44,6 +44,13 @@ def storage_penalty(policy: Policy, is_trained: bool, is_pinned: bool) -> Floats
     return _penalty([level in levels and (policy.hybrid or not kept) for level, kept in STORAGES])
 
 
+@cache
+def table_penalty(policy: Policy, is_pinned: bool) -> Floats | None:
+    """A table with a sparse gradient is split by rows under any ZeRO level, and level 3 stands for them all."""
+    levels = [0] if is_pinned or policy.zero == 0 else [3] if policy.zero else [0, 3]
+    return _penalty([level in levels and (policy.hybrid or not kept) for level, kept in STORAGES])
+
+
 def node_penalty(problem: Problem, policy: Policy, node: int) -> Floats | None:
     graph, analysis = problem.graph, problem.graph.analysis
     if not policy.splits_weights and policy.expert_parallel is None:

@@ -26,6 +26,7 @@ from strategy.recompute import Block, Recompute
 from strategy.routes import Route, plain_route
 from strategy.rule import UNUSED, Choice
 from strategy.storage import Storage
+from strategy.tables import with_tables_at_rest
 
 
 class Outline(NamedTuple):
@@ -138,7 +139,7 @@ class StageSolver:
         chunks = [
             Chunk(self._blocks(outline, at), one["hub"], one["send"], one["receive"]) for at, one in enumerate(rests)
         ]
-        return Plan(
+        plan = Plan(
             problem.graph,
             problem.cluster,
             tuple(stages),
@@ -148,6 +149,7 @@ class StageSolver:
             outline.pipeline.schedule,
             problem.constraints.optimizer,
         )
+        return with_tables_at_rest(plan)
 
     def _innermost_use(self, network: Network, picks: dict[Hashable, int]) -> str:
         """Names the last axis for what it splits in most matrix products, since a free axis may do anything."""

@@ -14,6 +14,7 @@ from planner.cost.kernels import slot_bytes, step_seconds, step_traffic, step_wo
 from planner.search.columns import Columns, Floats, MinPlus, masks_where
 from planner.search.menus import Menu, Side, choices_of, states_of
 from planner.search.resharding import AxisStates, Payload, RouteTable, visited_states
+from planner.search.sparse import TableUse, agreement_penalty, table_prices
 from planner.search.weights import WeightUse, storage_prices
 from strategy.routine import Routine, Step
 
@@ -86,7 +87,7 @@ class Tables:
 
         slots = [nothing + slot_bytes(routine, slot, sizes, ranks) for slot in routine.slots]
         working = {routine.output_gradient, *routine.gradients.values()} if routine.gradients else {routine.output}
-        working |= set(range(routine.seed)) - routine.saved
+        working |= set(range(routine.seed)) - routine.saved if not routine.table_optimizer else set()
         workspace = nothing
         for step in routine.backward or routine.forward:
             workspace = np.maximum(workspace, step_workspace(routine, step, sizes, ranks))
@@ -137,9 +138,16 @@ class Tables:
         return Table(seconds, held=routes.bytes[end] * share * (is_moved | (holding is Holding.ALWAYS)))
 
     @_once
-    def storage(self, weight: WeightUse, side: Side, share: float, /) -> Table:
-        seconds, size = storage_prices(self.columns, weight, side)
+    def storage(self, weight: WeightUse | TableUse, side: Side, share: float, /) -> Table:
+        if isinstance(weight, TableUse):
+            seconds, size = table_prices(self.columns, weight, side)
+        else:
+            seconds, size = storage_prices(self.columns, weight, side)
         return Table(seconds * share, fixed=size * share)
+
+    @_once
+    def agreement(self, use: Side, reader: Side, /) -> Table:
+        return Table(agreement_penalty(self.columns, use, reader))
 
     @_once
     def free(self, choices: int, /) -> Table:

@@ -10,6 +10,7 @@ from strategy.graph import widened
 from strategy.plan import Plan
 from strategy.recompute import Recompute
 from strategy.storage import OPTIMIZER_MOMENTS
+from strategy.tables import TABLE_MOMENTS, is_looked_up, table_obstacle
 
 
 def _amount(size: float) -> str:
@@ -44,6 +45,8 @@ def require_room(problem: Problem) -> None:
     for weight in graph.weights:
         size, dtype = graph.tensors[weight].size, graph.tensors[weight].dtype
         copies = 1 + (widened(dtype) != dtype) + OPTIMIZER_MOMENTS[problem.constraints.optimizer]
+        if weight in graph.analysis.tables:  # which has no dense gradient
+            copies = (widened(dtype) != dtype) + TABLE_MOMENTS
         needed += size * (dtype.itemsize + copies * widened(dtype).itemsize * (weight in graph.analysis.differentiated))
     usable = sum(group.device_count * cluster.usable_bytes(group.gpu) for group in cluster.groups)
     if needed > usable:
@@ -75,4 +78,7 @@ def notes_on(problem: Problem, plan: Plan) -> tuple[str, ...]:
         notes.append(f"{idle:,} of {problem.cluster.device_count:,} devices are left idle, {cause}.")
     if graph.analysis.batching.obstacle and graph.batch_size > 1:
         notes.append(f"The batch runs as one micro-batch, because {graph.analysis.batching.obstacle}.")
+    for weight in sorted(graph.trainable) if graph.table_optimizers else ():
+        if is_looked_up(graph, weight) and (obstacle := table_obstacle(graph, weight)):
+            notes.append(f"{graph.tensors[weight].name} keeps a dense gradient and {plan.optimizer}: it {obstacle}.")
     return tuple(notes)

@@ -9,9 +9,11 @@ from strategy.lowering.update import lower_update
 from strategy.plan import Plan
 from strategy.program import Phase, Program, StageProgram
 from strategy.schedule import Pass, Schedule
+from strategy.tables import require_tables_at_rest
 
 
 def lower(plan: Plan) -> Program:
+    require_tables_at_rest(plan)
     placements = Placements(plan)
     passes: list[dict[tuple[Pass, int], Phase]] = [{} for _ in plan.stages]
     for index in range(len(plan.chunks)):

@@ -9,6 +9,7 @@ import numpy as np
 from strategy.graph import Read
 from strategy.layout import Layout
 from strategy.lowering.placement import PlacedRoutine, Placements
+from strategy.lowering.tables import rows_layout, step_tokens
 from strategy.lowering.writer import Writer
 from strategy.plan import Plan
 from strategy.program import (
@@ -16,6 +17,7 @@ from strategy.program import (
     Add,
     Buffer,
     Call,
+    Collect,
     Instruction,
     Load,
     Output,
@@ -223,6 +225,9 @@ class ChunkLowering(Writer):
             for peer in self._chunks_of(self.analysis.gradient_reads(node.output)):
                 self._add_gradient(node.output, self._receive(node.output, peer))
         grad = slots[routine.output_gradient] = self._take_gradient(node.output)
+        if routine.table_optimizer:
+            self._collect(index, block, slots[1], grad)
+            return
         slots |= {slot: self._recall(slots[slot], block) for slot in sorted(routine.saved)}
         self._run(placed, placed.backward, slots)
         for position, slot in routine.gradients.items():
@@ -233,6 +238,19 @@ class ChunkLowering(Writer):
                 total = self.route(tensor, self._take_gradient(tensor), self.stored[tensor].gradient, background=True)
                 is_view = any(step.kernel == "slice" for step in routine.backward)
                 self.emit(Accumulate(tensor, owned=total is not grad and not is_view), [total])
+
+    def _collect(self, index: int, block: Block, ids: Buffer, grad: Buffer) -> None:
+        """Adds a look-up's term to the sparse gradient of its table."""
+        node, rule = self.graph.nodes[index], self.analysis.routines[index].rule
+        (table, _), (source, _) = node.inputs
+        count = len(rule.inputs[1])
+        if source in self.analysis.derived:
+            ids = self._derive(source, ids.sharding.laid_out(Layout.replicated(count)))
+        else:
+            ids = self.route(source, self._recall(ids, block), Layout.replicated(count))
+        rows = self.route(node.output, grad, rows_layout(self.plan, table, self.stage, count))
+        order = tuple(map(rule.inputs[1].index, rule.output[:count]))
+        self.emit(Collect(table, step_tokens(self.plan, table, self.stage), order), [ids, rows])
 
     def _add_gradient(self, tensor: int, term: Buffer) -> None:
         term = self.route(tensor, term, self._junction(tensor).gradient)

@@ -25,7 +25,8 @@ class PlacedRoutine:
         layouts = [rule.layout(slot.factors, choice) for slot in routine.slots]
         known = {routine.output: self.output.value, routine.output_gradient: self.output.gradient}
         known |= {operand: port.value for operand, port in enumerate(self.inputs)}
-        known |= {slot: self.inputs[operand].gradient for operand, slot in routine.gradients.items()}
+        if not routine.table_optimizer:
+            known |= {slot: self.inputs[operand].gradient for operand, slot in routine.gradients.items()}
         self.shardings = [
             Sharding(
                 tuple(rule.sizes[factor] for factor in slot.factors),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from strategy.lowering.placement import Placements
+from strategy.lowering.tables import lower_table_gradient
 from strategy.lowering.writer import Writer
 from strategy.plan import Plan
 from strategy.program import Buffer, Gradient, Instruction, Optimize, Receive, Send, Store, Tag
@@ -18,6 +19,8 @@ def lower_update(plan: Plan, stage: int, placements: Placements) -> list[Instruc
     )
     holders = {tensor: [index for index, held in enumerate(placements.stored) if tensor in held] for tensor in trained}
     states = {tensor: placements.sharding(tensor, stored[tensor].state) for tensor in trained}
+    tables = tuple((tensor, states[tensor]) for tensor in trained if tensor in graph.analysis.tables)
+    trained = tuple(tensor for tensor in trained if tensor not in graph.analysis.tables)
 
     own: dict[int, Buffer] = {}
     for tensor in reversed(trained):
@@ -47,11 +50,13 @@ def lower_update(plan: Plan, stage: int, placements: Placements) -> list[Instruc
             for peer in contributors[tensor]
         ]
         gradients.append(writer.add(terms))
+    for table, _ in tables:
+        gradients += lower_table_gradient(writer, plan, table, stage, placements)
 
     regathered = tuple(tensor for tensor in trained if stored[tensor].state != stored[tensor].weight)
     shards = [Buffer(states[tensor], graph.tensors[tensor].dtype) for tensor in regathered]
-    counted = frozenset(tensor for tensor in trained if holders[tensor][0] == stage)
-    writer.emit(Optimize(trained, regathered, counted), gradients, shards)
+    counted = frozenset(tensor for tensor in holders if holders[tensor][0] == stage)
+    writer.emit(Optimize(trained, regathered, counted, tables), gradients, shards)
     for tensor, shard in zip(regathered, shards, strict=True):
         writer.emit(Store(tensor), [writer.route(tensor, shard, stored[tensor].weight, background=True)])
     return writer.instructions

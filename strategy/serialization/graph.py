@@ -39,6 +39,7 @@ def write_graph(graph: Graph) -> Message:
         ],
         outputs=[Message.Output(name=name, view=_write_operand(view)) for name, view in graph.outputs.items()],
         trainable=sorted(graph.trainable),
+        table_optimizers=[{"name": name, "tensor": table} for table, name in sorted(graph.table_optimizers.items())],
         batch_axes=marks(graph.batch_axes),
         sequence_axes=marks(graph.sequence_axes),
         sizing=_write_sizing(sizing_of(graph)) if graph.sizing else None,
@@ -65,6 +66,7 @@ def read_graph(message: Message) -> Graph:
         constants=read_mapping(((one.tensor, _read_constant(one, tensors)) for one in message.constants), "Constant"),
         outputs=read_mapping(((one.name, _read_operand(one.view)) for one in message.outputs), "The output"),
         trainable=frozenset(message.trainable),
+        table_optimizers=read_mapping(((one.tensor, one.name) for one in message.table_optimizers), "The table"),
         batch_axes=marks(message.batch_axes),
         sequence_axes=marks(message.sequence_axes),
     )

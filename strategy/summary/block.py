@@ -115,6 +115,9 @@ class _Sheet:
                 if tensor not in plan.graph.trainable:
                     levels.append("ZeRO-3" if weight != use.value else "frozen")
                     continue
+                if tensor in plan.graph.table_optimizers:
+                    levels.append(plan.graph.table_optimizers[tensor])
+                    continue
                 level = 3 if weight != use.value else 2 if gradient != use.gradient else int(state != use.value)
                 levels.append(f"ZeRO-{level}{' hybrid' if level > 1 and gradient.splits != state.splits else ''}")
         return ", ".join(dict.fromkeys(levels))

@@ -21,6 +21,7 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "trainable_parameters": sum(graph.tensors[index].size for index in graph.trainable),
         "dtype": _weight_dtype(graph),
         "optimizer": plan.optimizer if graph.trainable else None,
+        "table_optimizers": plan.table_optimizers,
         "batch": graph.batch_size,
         "seq": graph.sequence_length if graph.sequence_axes else None,
         "cluster": str(plan.cluster),

@@ -64,6 +64,10 @@ def _job(plan: Plan, data: Data) -> Iterator[str]:
     share = "" if trained == data["parameters"] else f" {count_text(trained)} parameters"
     parts = [
         f"Training{share} with {data['optimizer']}" if data["optimizer"] else "Forward only",
+        *(
+            f"{counted(count, 'table')} with {name}"
+            for name, count in Counter(plan.graph.table_optimizers.values()).items()
+        ),
         data["dtype"],
         f"batch {data['batch']:,}" + (f" x {data['seq']:,} tokens" if data["seq"] else ""),
     ]

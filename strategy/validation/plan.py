@@ -15,6 +15,7 @@ from strategy.routes import move_between
 from strategy.rule import Choice, Rule
 from strategy.schedule import Schedule
 from strategy.storage import OPTIMIZER_MOMENTS
+from strategy.tables import checked_table_optimizer, require_tables_at_rest, table_obstacle
 from strategy.validation.graph import check_graph
 
 MAX_PASSES = 2**24  # micro-batches times chunks
@@ -24,6 +25,7 @@ _MAX_SECONDS = 1e30
 def validate(plan: Plan) -> None:
     """Raises InputError for the first fault."""
     check_graph(plan.graph)
+    _check_tables(plan.graph)
     _check_gradients(plan.graph)
     if plan.optimizer not in OPTIMIZER_MOMENTS:
         raise InputError(f"Unknown optimizer {plan.optimizer!r}. {suggest(plan.optimizer, OPTIMIZER_MOMENTS)}")
@@ -38,7 +40,15 @@ def validate(plan: Plan) -> None:
         raise InputError(f"No stage holds the weight {plan.graph.tensors[min(homeless)].name}.")
     for index in range(len(plan.chunks)):
         _check_chunk(plan, index)
+    require_tables_at_rest(plan)
     _check_figures(plan)
+
+
+def _check_tables(graph: Graph) -> None:
+    for table, optimizer in graph.table_optimizers.items():
+        checked_table_optimizer(optimizer)
+        if cause := table_obstacle(graph, table):
+            raise InputError(f"Tensor {table} has the table optimizer {optimizer}, but {cause}.")
 
 
 def _check_gradients(graph: Graph) -> None:
