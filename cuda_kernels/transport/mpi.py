@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import weakref
 import zlib
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -14,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from cuda_kernels.backend import Array, Backend
+from cuda_kernels.dtypes import DType
 from cuda_kernels.transport.process import Finish, ProcessTransport
 from cuda_kernels.transport.requests import (
     AllGather,
@@ -35,6 +38,7 @@ _REDUCIBLE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64", "u
 _TAGS = 2**15  # what the standard promises
 _SPIN_SECONDS, _NAP_SECONDS = 1.0, 1e-3  # a long wait stops burning its core
 _PROGRESS_SECONDS = 5e-5
+_REUSED_BYTES = 2**22
 
 
 @cache
@@ -63,6 +67,7 @@ class MpiTransport(ProcessTransport):
         super().__init__(self._world.rank, self._world.size, backend, _REDUCIBLE)
         self._communicators: dict[tuple[int, ...], Any] = {}
         self._sends: list[tuple[Any, Array]] = []
+        self._spare: deque[Array] = deque(maxlen=2)
         self._is_closed, self._in_flight = False, Event()
         self._progress = Thread(target=self._make_progress, name="meshplan MPI progress", daemon=True)
         if self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE:
@@ -92,6 +97,19 @@ class MpiTransport(ProcessTransport):
                     os.sched_yield()  # there may be more ranks than cores
                 else:
                     sleep(_NAP_SECONDS)
+
+    def _empty(self, count: int, dtype: DType) -> Array:
+        """Touching new pages takes about as long as a transfer, so the last few large results' memory is used again."""
+        size = count * dtype.itemsize
+        if size < _REUSED_BYTES:
+            return np.empty(count, dtype)
+        spare = [self._spare.popleft() for _ in range(len(self._spare))]
+        fitting = [index for index, memory in enumerate(spare) if memory.size == size]
+        memory = spare.pop(fitting[0]) if fitting else np.empty(size, np.uint8)
+        self._spare.extend(spare)
+        result = np.frombuffer(memory.data, np.uint8)  # which every view of it keeps alive
+        weakref.finalize(result, self._spare.append, memory)
+        return result.view(dtype)
 
     def _communicator(self, group: tuple[int, ...]) -> Any:
         if group not in self._communicators:
@@ -131,7 +149,9 @@ class MpiTransport(ProcessTransport):
             case AllGather(counts=counts):
                 return communicator.Iallgatherv(_bytes(data), _split_bytes(result, counts))
             case AllToAll(send_counts=sent, receive_counts=received):
-                return communicator.Ialltoallv(_split_bytes(data, sent), _split_bytes(result, received))
+                own = request.group.index(self.rank)  # MPI is slow to send to itself
+                result[pieces(received)[own]] = data[pieces(sent)[own]]
+                return communicator.Ialltoallv(_split_bytes(data, sent, own), _split_bytes(result, received, own))
 
     def _send(self, request: Send) -> None:
         self._sends = [(call, data) for call, data in self._sends if not call.Test()]
@@ -139,7 +159,7 @@ class MpiTransport(ProcessTransport):
         self._in_flight.set()
 
     def _receive(self, request: Receive) -> Finish:
-        result = np.empty(request.count, request.dtype)
+        result = self._empty(request.count, request.dtype)
         # Messages match in order, as NCCL's do. The tag serves to notice work that relies on more.
         call = self._world.Irecv(_bytes(result), request.peer, self._mpi.ANY_TAG)
         self._in_flight.set()
@@ -171,9 +191,10 @@ def _bytes(array: Array) -> Array:
     return array.view(np.uint8)
 
 
-def _split_bytes(array: Array, counts: Sequence[int]) -> list[Any]:
+def _split_bytes(array: Array, counts: Sequence[int], skipped: int | None = None) -> list[Any]:
     sizes = [count * array.itemsize for count in counts]
-    return [_bytes(array), (sizes, [0, *accumulate(sizes[:-1])])]
+    moved = [0 if member == skipped else size for member, size in enumerate(sizes)]
+    return [_bytes(array), (moved, [0, *accumulate(sizes[:-1])])]
 
 
 def _fused(bucket: Sequence[Any], rank: int) -> tuple[Primitive, Callable[[Array], list[Array]]]:

@@ -57,9 +57,13 @@ class NcclTransport(ProcessTransport):
         self._latest: dict[Hashable, tuple[Any, float]] = {}  # for each lane, the end of its last call and its time
 
     def waited(self) -> float:
+        # Asking CUDA can wait for a lock with Python's own held, and stall the manager. So ask only of old calls.
+        ages = [(monotonic() - since, event) for event, since in self._latest.copy().values()]
+        old = [(age, event) for age, event in ages if age > self._groups.timeout / 4]
+        if not old:
+            return super().waited()
         with self.backend.activate():
-            unfinished = [since for event, since in self._latest.copy().values() if not event.done]
-        return max(super().waited(), monotonic() - min(unfinished) if unfinished else 0.0)
+            return max([super().waited(), *(age for age, event in old if not event.done)])
 
     def close(self) -> None:
         self.backend.synchronize()
@@ -175,7 +179,7 @@ class NcclTransport(ProcessTransport):
             self._sends.append((self._queue(ends, ends, lambda comm, stream: comm.send(*arguments, stream)), data))
 
     def _receive(self, request: Receive) -> Finish:
-        result, ends = self.backend.xp.empty(request.count, request.dtype), (request.peer, self.rank)
+        result, ends = self._empty(request.count, request.dtype), (request.peer, self.rank)
         if not result.size:
             return lambda: [result]
         arguments = address(result), result.nbytes, self._nccl.NCCL_UINT8, 0

@@ -146,6 +146,9 @@ class ProcessTransport(ABC):
         finish = self._launch([replace(request, data=request.data.astype(wide)) for request in bucket], background)
         return lambda: [result.astype(dtype) for result in finish()]
 
+    def _empty(self, count: int, dtype: DType) -> Array:
+        return self.backend.xp.empty(count, dtype)
+
     def _empty_result(self, request: Primitive) -> Array:
         match request:
             case AllReduce():
@@ -160,7 +163,7 @@ class ProcessTransport(ABC):
                 count = request.counts[request.group.index(self.rank)]
             case AllToAll():
                 count = sum(request.receive_counts)
-        return self.backend.xp.empty(count, request.data.dtype)
+        return self._empty(count, request.data.dtype)
 
     @contextmanager
     def _blocked(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from mesh.groups.manager import GroupError, GroupManager, Meeting
 if TYPE_CHECKING:
     from mesh.groups.network import RemoteManager
 
-DEFAULT_TIMEOUT = 600.0
+DEFAULT_TIMEOUT, MAX_TIMEOUT = 600.0, 1e7
 MAX_VALUE_BYTES = 2**20
 
 
@@ -26,7 +26,7 @@ class Registration(NamedTuple):
 
 
 def checked_timeout(seconds: Any, what: str = "The timeout in seconds") -> float:
-    return real_number(seconds, what, 0.01, 1e7)
+    return real_number(seconds, what, 0.01, MAX_TIMEOUT)
 
 
 class GroupClient:

@@ -1,5 +1,6 @@
 """`meshplan run`."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
@@ -35,6 +36,7 @@ def run(arguments: Namespace) -> None:
     saved = None if arguments.plan is None else _saved_plan(arguments)
     cluster = saved.cluster if saved else cluster_of(arguments)
     require_matching_size(job, cluster.device_count)
+    _print_processes(job)
     model = planner.open_model(arguments.model)
     graph = graph_of(model, arguments)
     if saved:
@@ -123,6 +125,15 @@ class _Placement(NamedTuple):
         idle = devices - self.ranks
         unused = f" The plan leaves {idle:,} of the cluster's {devices:,} devices idle." if idle else ""
         return f"{counted(self.ranks, 'rank')} ran on {where}.{unused}"
+
+
+def _print_processes(job: Job) -> None:
+    """When a rank is killed, mpiexec ends the others before they can name it, and reports only a process id."""
+    by_host: dict[str, list[str]] = {}
+    for rank, (host, pid) in enumerate(job.all_gather([os.uname().nodename, os.getpid()])):
+        by_host.setdefault(host, []).append(f"rank {rank} is {pid}")
+    for host, processes in by_host.items() if job.transport and not job.rank else ():
+        print(f"Processes on {host}: {', '.join(processes)}", file=sys.stderr)
 
 
 def _print_losses(losses: list[float]) -> None:

@@ -15,6 +15,7 @@ from cuda_kernels.transport.nccl import NcclTransport, cupy_cuda
 from cuda_kernels.transport.process import ProcessTransport
 from mesh.errors import InputError
 from mesh.groups import GroupClient, GroupManager
+from mesh.groups.client import MAX_TIMEOUT
 from mesh.groups.health import Pulse
 from mesh.groups.watchdog import Watchdog
 from planner.runtime.launcher import Launch
@@ -51,7 +52,7 @@ class Membership:
             raise InputError(f"Rank 0 runs on {kind}, but rank {launch.rank} on {backend.name}. Give all one device.")
         if cuda:
             # With more patience than the watchdog, which can tell which rank is to blame.
-            ids = GroupClient(address, token=token, timeout=timeout + 10)
+            ids = GroupClient(address, token=token, timeout=min(2 * timeout, MAX_TIMEOUT))
             self._transport = NcclTransport(launch.rank, launch.size, backend, ids, cuda)
         else:
             self._transport = MpiTransport(backend)

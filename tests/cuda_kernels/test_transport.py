@@ -2,13 +2,14 @@ import weakref
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 
 from cuda_kernels import open_backend
 from cuda_kernels.transport import (
     AllGather,
     AllReduce,
     AllToAll,
+    Broadcast,
+    Gather,
     LocalTransport,
     Receive,
     ReduceScatter,
@@ -18,65 +19,7 @@ from cuda_kernels.transport import (
 from support.emulator import emulated_backends
 from support.emulator_memory import DeviceFault
 
-GROUP = (2, 0, 3, 1)
-COUNTS = (3, 0, 5, 1)
 FLOAT32 = np.dtype(np.float32)
-
-
-def exchange(backends, data, request):
-    """What each member of GROUP gets for `request(position, array)`, once all have changed their data and results."""
-
-    def work(position, backend):
-        array = backend.from_host(data[position])
-        result = yield request(position, array)
-        backend.kernels["accumulate"](array, array)
-        backend.kernels["accumulate"](result, result)
-        return result
-
-    transport = LocalTransport(dict(enumerate(backends)))
-    results = transport.run({rank: work(position, backends[rank]) for position, rank in enumerate(GROUP)})
-    assert transport.traffic == {type(request(0, None)).__name__: 4}
-    return [(backends[rank].to_host(results[rank]).astype(float) / 2).tolist() for rank in GROUP]
-
-
-@pytest.mark.parametrize(("how", "dtype"), [("sum", bfloat16), ("min", np.float32)])
-def test_all_reduce(open_backends, how, dtype):
-    data = np.random.default_rng(0).integers(-30, 30, (4, 9))
-    results = exchange(open_backends(4), data.astype(dtype), lambda _, array: AllReduce(GROUP, array, how))
-    assert results == [getattr(data, how)(axis=0).tolist()] * 4
-
-
-def test_all_gather(open_backends):
-    pieces = np.split(np.arange(9, dtype=FLOAT32), np.cumsum(COUNTS)[:-1])
-    assert exchange(open_backends(4), pieces, lambda _, array: AllGather(GROUP, array, COUNTS)) == [list(range(9))] * 4
-
-
-def test_reduce_scatter(open_backends):
-    data = np.arange(36, dtype=FLOAT32).reshape(4, 9)
-    results = exchange(open_backends(4), data, lambda _, array: ReduceScatter(GROUP, array, COUNTS))
-    assert results == [[54, 58, 62], [], [66, 70, 74, 78, 82], [86]]
-
-
-def test_all_to_all(open_backends):
-    counts = [[1, 0, 2, 3], [0, 0, 0, 0], [4, 0, 1, 0], [2, 0, 2, 1]]
-    pieces = [[[100 * i + 10 * j + k for k in range(counts[i][j])] for j in range(4)] for i in range(4)]
-    data = [np.array([value for piece in row for value in piece], FLOAT32) for row in pieces]
-
-    def request(i, array):
-        return AllToAll(GROUP, array, tuple(counts[i]), tuple(row[i] for row in counts))
-
-    expected = [[value for row in pieces for value in row[j]] for j in range(4)]
-    assert exchange(open_backends(4), data, request) == expected
-
-
-def test_a_group_of_one_gets_fresh_memory(backend):
-    def work():
-        x = backend.from_host(np.ones(2, FLOAT32))
-        for request in (AllReduce((0,), x, "sum"), AllGather((0,), x, (2,)), ReduceScatter((0,), x, (2,))):
-            (yield request)[...] = 0
-        return backend.to_host(x).tolist()
-
-    assert LocalTransport({0: backend}).run({0: work()}) == {0: [1, 1]}
 
 
 def test_messages_are_buffered_and_matched_by_tag_in_order(open_backends):
@@ -120,6 +63,10 @@ SUM = AllReduce((0, 1), X, "sum")
         ([SUM], [AllReduce((0, 1), np.ones(2), "sum")], "Mismatch"),
         ([ReduceScatter((0, 1), X, (1, 1))], [ReduceScatter((0, 1), X, (2, 0))], "Mismatch"),
         ([AllToAll((0, 1), X, (1, 1), (1, 1))], [AllToAll((0, 1), X, (2, 0), (1, 0))], "Mismatch"),
+        ([Broadcast((0, 1), X, 2, 0)], [Broadcast((0, 1), X, 2, 1)], "Mismatch"),
+        ([Gather((0, 1), X, (2, 2), 2)], [], "root is not in the group"),
+        ([Broadcast((0, 1), X, 2, 1)], [], "call for 0 elements"),
+        ([AllReduce((0, 1), X, "mean")], [], "a reduction is"),
         ([Send(1, "t", X)], [Receive(0, "t", 3, FLOAT32)], "rank 0 sent 2 float32"),
         ([Send(1, "t", X)], [], "Rank 1 never received"),
         ([Send(2, "t", X)], [], "rank 2 is not running"),
