@@ -12,7 +12,7 @@ from cuda_kernels.gpu.cublas import Matrices
 from cuda_kernels.launch import VECTOR_BYTES, Array
 
 # The fast 16-bit kernels of cuBLAS need every line of a matrix on a 16-byte boundary, which a vocabulary of 50,257
-# rules out. Copying to padded lines pays once all three sides of the product are this long.
+# rules out. Copying to padded lines should pay once all three sides of the product are this long (an estimate).
 PADDING_PAYS_FROM = 256
 
 _COPY_THREADS, _COPY_ITEMS = 256, 8
