@@ -132,6 +132,7 @@ class Cluster:
                 link_bandwidth=group.gpu.link_bandwidth,
                 generation=group.gpu.generation,
                 multiprocessors=group.gpu.multiprocessors,
+                calibration=[{"name": name, "value": value} for name, value in group.gpu.calibration.items()],
             )
             message.groups.add(
                 gpu=gpu,
@@ -156,6 +157,7 @@ class Cluster:
                 link_bandwidth=group.gpu.link_bandwidth,
                 generation=group.gpu.generation,
                 multiprocessors=group.gpu.multiprocessors,
+                calibration={constant.name: constant.value for constant in group.gpu.calibration},
             )
             groups.append(NodeGroup(gpu, group.nodes, group.devices_per_node, group.internode_bandwidth))
         return cls(groups, message.headroom)

@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**20
 _GIGA, _TERA = 10**9, 10**12
 _NEEDED_WITHOUT_PRESET = ("memory", "tflops", "memory_gb_per_second", "link_gb_per_second")
-_GPU_KEYS = (*_NEEDED_WITHOUT_PRESET, "generation", "multiprocessors")
+_GPU_KEYS = (*_NEEDED_WITHOUT_PRESET, "generation", "multiprocessors", "calibration")
 _GROUP_KEYS = ("gpu", "nodes", "devices_per_node", "internode_gbps", *_GPU_KEYS)
 
 
@@ -91,8 +91,7 @@ def _gpu(entry: dict[str, Any]) -> GPU:
     values: dict[str, Any] = {}
     if "generation" in entry:
         values["generation"] = str(entry["generation"]).strip().lower()
-    if "multiprocessors" in entry:
-        values["multiprocessors"] = entry["multiprocessors"]
+    values |= {key: entry[key] for key in ("multiprocessors", "calibration") if key in entry}
     if "memory" in entry:
         values["memory_bytes"] = memory_size(entry["memory"])
     for key, attribute in (("memory_gb_per_second", "memory_bandwidth"), ("link_gb_per_second", "link_bandwidth")):
@@ -123,6 +122,7 @@ def _gpu_lines(gpu: GPU) -> list[str]:
         f"link_gb_per_second = {_in_units(gpu.link_bandwidth, _GIGA)}",
         f'generation = "{gpu.generation}"',
         f"multiprocessors = {gpu.multiprocessors}",
+        *(f"calibration.{name} = {value!r}" for name, value in gpu.calibration.items()),
     ]
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 
 from mesh.checks import MAX_DEVICES, memory_size, real_number, whole_number
+from mesh.efficiency import checked_calibration
 from mesh.errors import InputError, suggest
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -30,6 +31,7 @@ class GPU:
     link_bandwidth: float  # one way, to the other devices of its node
     generation: str = "ampere"  # chooses the efficiencies that it is priced with
     multiprocessors: int = 108
+    calibration: Mapping[str, float] = field(default_factory=dict, hash=False)  # replaces some of those efficiencies
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]{1,64}", self.name):
@@ -42,6 +44,7 @@ class GPU:
             "memory_bandwidth": _bandwidth(self.memory_bandwidth, f"The memory bandwidth of {self.name}"),
             "link_bandwidth": _bandwidth(self.link_bandwidth, f"The link bandwidth of {self.name}"),
             "multiprocessors": whole_number(self.multiprocessors, "The number of multiprocessors", 1, 2**16),
+            "calibration": checked_calibration(self.calibration),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -62,8 +65,8 @@ class GPU:
 
     def __reduce__(self) -> tuple[type[GPU], tuple[object, ...]]:
         # A mapping proxy cannot be copied or sent to another process.
-        values = {item.name: getattr(self, item.name) for item in fields(self)} | {"flops": dict(self.flops)}
-        return GPU, tuple(values.values())
+        values = (getattr(self, item.name) for item in fields(self))
+        return GPU, tuple(dict(value) if isinstance(value, Mapping) else value for value in values)
 
 
 @dataclass(frozen=True, init=False)

@@ -30,8 +30,12 @@ def local_groups() -> list[NodeGroup]:
     if gpus := _visible_gpus():
         alike = list(takewhile(lambda gpu: gpu.name == gpus[0].name, gpus))
         return [NodeGroup(min(alike, key=lambda gpu: gpu.memory_bytes), 1, len(alike))]
+    return [host_group()]
+
+
+def host_group() -> NodeGroup:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return [NodeGroup(replace(GPU_PRESETS["cpu"], memory_bytes=memory), 1, 1)]
+    return NodeGroup(replace(GPU_PRESETS["cpu"], memory_bytes=memory), 1, 1)
 
 
 def _visible_gpus() -> list[GPU]:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x0fmesh/mesh.proto\x12\x08meshplan\"L\n\x0bProcessMesh\x12\x11\n\x05shape\x18\x01 \x03(\x03\x42\x02\x10\x00\x12\x17\n\x0bprocess_ids\x18\x02 \x03(\x03\x42\x02\x10\x00\x12\x11\n\tdim_names\x18\x03 \x03(\t\"\xd1\x01\n\x03GPU\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12!\n\x05peaks\x18\x03 \x03(\x0b\x32\x12.meshplan.GPU.Peak\x12\x18\n\x10memory_bandwidth\x18\x04 \x01(\x01\x12\x16\n\x0elink_bandwidth\x18\x05 \x01(\x01\x12\x12\n\ngeneration\x18\x06 \x01(\t\x12\x17\n\x0fmultiprocessors\x18\x07 \x01(\x03\x1a$\n\x04Peak\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05\x66lops\x18\x02 \x01(\x01\"m\n\tNodeGroup\x12\x1a\n\x03gpu\x18\x01 \x01(\x0b\x32\r.meshplan.GPU\x12\r\n\x05nodes\x18\x02 \x01(\x03\x12\x18\n\x10\x64\x65vices_per_node\x18\x03 \x01(\x03\x12\x1b\n\x13internode_bandwidth\x18\x04 \x01(\x01\"@\n\x07\x43luster\x12#\n\x06groups\x18\x01 \x03(\x0b\x32\x13.meshplan.NodeGroup\x12\x10\n\x08headroom\x18\x02 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x0fmesh/mesh.proto\x12\x08meshplan\"L\n\x0bProcessMesh\x12\x11\n\x05shape\x18\x01 \x03(\x03\x42\x02\x10\x00\x12\x17\n\x0bprocess_ids\x18\x02 \x03(\x03\x42\x02\x10\x00\x12\x11\n\tdim_names\x18\x03 \x03(\t\"\xa7\x02\n\x03GPU\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12!\n\x05peaks\x18\x03 \x03(\x0b\x32\x12.meshplan.GPU.Peak\x12\x18\n\x10memory_bandwidth\x18\x04 \x01(\x01\x12\x16\n\x0elink_bandwidth\x18\x05 \x01(\x01\x12\x12\n\ngeneration\x18\x06 \x01(\t\x12\x17\n\x0fmultiprocessors\x18\x07 \x01(\x03\x12+\n\x0b\x63\x61libration\x18\x08 \x03(\x0b\x32\x16.meshplan.GPU.Constant\x1a$\n\x04Peak\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05\x66lops\x18\x02 \x01(\x01\x1a\'\n\x08\x43onstant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01\"m\n\tNodeGroup\x12\x1a\n\x03gpu\x18\x01 \x01(\x0b\x32\r.meshplan.GPU\x12\r\n\x05nodes\x18\x02 \x01(\x03\x12\x18\n\x10\x64\x65vices_per_node\x18\x03 \x01(\x03\x12\x1b\n\x13internode_bandwidth\x18\x04 \x01(\x01\"@\n\x07\x43luster\x12#\n\x06groups\x18\x01 \x03(\x0b\x32\x13.meshplan.NodeGroup\x12\x10\n\x08headroom\x18\x02 \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,11 +38,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESSMESH']._serialized_start=29
   _globals['_PROCESSMESH']._serialized_end=105
   _globals['_GPU']._serialized_start=108
-  _globals['_GPU']._serialized_end=317
-  _globals['_GPU_PEAK']._serialized_start=281
-  _globals['_GPU_PEAK']._serialized_end=317
-  _globals['_NODEGROUP']._serialized_start=319
-  _globals['_NODEGROUP']._serialized_end=428
-  _globals['_CLUSTER']._serialized_start=430
-  _globals['_CLUSTER']._serialized_end=494
+  _globals['_GPU']._serialized_end=403
+  _globals['_GPU_PEAK']._serialized_start=326
+  _globals['_GPU_PEAK']._serialized_end=362
+  _globals['_GPU_CONSTANT']._serialized_start=364
+  _globals['_GPU_CONSTANT']._serialized_end=403
+  _globals['_NODEGROUP']._serialized_start=405
+  _globals['_NODEGROUP']._serialized_end=514
+  _globals['_CLUSTER']._serialized_start=516
+  _globals['_CLUSTER']._serialized_end=580
 # @@protoc_insertion_point(module_scope)

@@ -16,7 +16,7 @@ class ProcessMesh(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., process_ids: _Optional[_Iterable[int]] = ..., dim_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GPU(_message.Message):
-    __slots__ = ("name", "memory_bytes", "peaks", "memory_bandwidth", "link_bandwidth", "generation", "multiprocessors")
+    __slots__ = ("name", "memory_bytes", "peaks", "memory_bandwidth", "link_bandwidth", "generation", "multiprocessors", "calibration")
     class Peak(_message.Message):
         __slots__ = ("dtype", "flops")
         DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,13 @@ class GPU(_message.Message):
         dtype: str
         flops: float
         def __init__(self, dtype: _Optional[str] = ..., flops: _Optional[float] = ...) -> None: ...
+    class Constant(_message.Message):
+        __slots__ = ("name", "value")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        value: float
+        def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     PEAKS_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +38,7 @@ class GPU(_message.Message):
     LINK_BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     MULTIPROCESSORS_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATION_FIELD_NUMBER: _ClassVar[int]
     name: str
     memory_bytes: int
     peaks: _containers.RepeatedCompositeFieldContainer[GPU.Peak]
@@ -38,7 +46,8 @@ class GPU(_message.Message):
     link_bandwidth: float
     generation: str
     multiprocessors: int
-    def __init__(self, name: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., peaks: _Optional[_Iterable[_Union[GPU.Peak, _Mapping]]] = ..., memory_bandwidth: _Optional[float] = ..., link_bandwidth: _Optional[float] = ..., generation: _Optional[str] = ..., multiprocessors: _Optional[int] = ...) -> None: ...
+    calibration: _containers.RepeatedCompositeFieldContainer[GPU.Constant]
+    def __init__(self, name: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., peaks: _Optional[_Iterable[_Union[GPU.Peak, _Mapping]]] = ..., memory_bandwidth: _Optional[float] = ..., link_bandwidth: _Optional[float] = ..., generation: _Optional[str] = ..., multiprocessors: _Optional[int] = ..., calibration: _Optional[_Iterable[_Union[GPU.Constant, _Mapping]]] = ...) -> None: ...
 
 class NodeGroup(_message.Message):
     __slots__ = ("gpu", "nodes", "devices_per_node", "internode_bandwidth")

@@ -17,6 +17,7 @@ from strategy.recompute import Block, Recompute
 from strategy.routes import Route
 from strategy.rule import Choice
 from strategy.schedule import Schedule, Task
+from strategy.stack import OURS, Stack
 from strategy.storage import Storage, StoredLayouts, stored_layouts
 from strategy.strategy import Strategy
 
@@ -64,6 +65,8 @@ class Prediction(NamedTuple):
     # Where the busiest stage's time goes. The rest of the step is its wait for other stages.
     compute_seconds: float
     exposed_seconds: float  # communication that compute waits for
+    likely_error: float = 0.0  # of the step time, as a fraction; 0 if it was not stated
+    unvalidated: tuple[str, ...] = ()  # what the plan has that no measured run had
 
 
 class Recipe(NamedTuple):
@@ -113,6 +116,7 @@ class Plan:
     prediction: Prediction | None = None
     search: SearchReport | None = None
     notes: tuple[str, ...] = ()
+    stack: Stack = OURS  # the software that it is priced for
 
     @cached_property
     def devices(self) -> DeviceManager:

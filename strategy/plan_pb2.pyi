@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Plan(_message.Message):
-    __slots__ = ("magic", "format", "size", "checksum", "graph", "cluster", "layouts", "stages", "chunks", "choices", "micro_batches", "schedule", "optimizer", "prediction", "search", "notes")
+    __slots__ = ("magic", "format", "size", "checksum", "graph", "cluster", "layouts", "stages", "chunks", "choices", "micro_batches", "schedule", "optimizer", "prediction", "search", "notes", "stack")
     MAGIC_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class Plan(_message.Message):
     PREDICTION_FIELD_NUMBER: _ClassVar[int]
     SEARCH_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
     magic: str
     format: int
     size: int
@@ -40,7 +41,8 @@ class Plan(_message.Message):
     prediction: Prediction
     search: SearchReport
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, magic: _Optional[str] = ..., format: _Optional[int] = ..., size: _Optional[int] = ..., checksum: _Optional[int] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., cluster: _Optional[_Union[_mesh_pb2.Cluster, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., micro_batches: _Optional[int] = ..., schedule: _Optional[str] = ..., optimizer: _Optional[str] = ..., prediction: _Optional[_Union[Prediction, _Mapping]] = ..., search: _Optional[_Union[SearchReport, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    stack: Stack
+    def __init__(self, magic: _Optional[str] = ..., format: _Optional[int] = ..., size: _Optional[int] = ..., checksum: _Optional[int] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., cluster: _Optional[_Union[_mesh_pb2.Cluster, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., micro_batches: _Optional[int] = ..., schedule: _Optional[str] = ..., optimizer: _Optional[str] = ..., prediction: _Optional[_Union[Prediction, _Mapping]] = ..., search: _Optional[_Union[SearchReport, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ...) -> None: ...
 
 class Integers(_message.Message):
     __slots__ = ("values",)
@@ -257,7 +259,7 @@ class Chunk(_message.Message):
     def __init__(self, blocks: _Optional[_Iterable[_Union[Chunk.Block, _Mapping]]] = ..., hubs: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., sends: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., receives: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ...) -> None: ...
 
 class Prediction(_message.Message):
-    __slots__ = ("step_seconds", "mfu", "memory", "compute_seconds", "exposed_seconds")
+    __slots__ = ("step_seconds", "mfu", "memory", "compute_seconds", "exposed_seconds", "likely_error", "unvalidated")
     class Memory(_message.Message):
         __slots__ = ("weights", "gradients", "optimizer", "activations", "transient")
         WEIGHTS_FIELD_NUMBER: _ClassVar[int]
@@ -276,12 +278,46 @@ class Prediction(_message.Message):
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EXPOSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LIKELY_ERROR_FIELD_NUMBER: _ClassVar[int]
+    UNVALIDATED_FIELD_NUMBER: _ClassVar[int]
     step_seconds: float
     mfu: float
     memory: _containers.RepeatedCompositeFieldContainer[Prediction.Memory]
     compute_seconds: float
     exposed_seconds: float
-    def __init__(self, step_seconds: _Optional[float] = ..., mfu: _Optional[float] = ..., memory: _Optional[_Iterable[_Union[Prediction.Memory, _Mapping]]] = ..., compute_seconds: _Optional[float] = ..., exposed_seconds: _Optional[float] = ...) -> None: ...
+    likely_error: float
+    unvalidated: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, step_seconds: _Optional[float] = ..., mfu: _Optional[float] = ..., memory: _Optional[_Iterable[_Union[Prediction.Memory, _Mapping]]] = ..., compute_seconds: _Optional[float] = ..., exposed_seconds: _Optional[float] = ..., likely_error: _Optional[float] = ..., unvalidated: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Stack(_message.Message):
+    __slots__ = ("name", "attention", "selective", "regathers_inputs", "wide_gradients", "fused_accumulation", "fused_elementwise", "fused_loss", "overlaps_weights", "overlaps_activations", "balances_stages", "bucket_bytes", "host_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    SELECTIVE_FIELD_NUMBER: _ClassVar[int]
+    REGATHERS_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    WIDE_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    FUSED_ACCUMULATION_FIELD_NUMBER: _ClassVar[int]
+    FUSED_ELEMENTWISE_FIELD_NUMBER: _ClassVar[int]
+    FUSED_LOSS_FIELD_NUMBER: _ClassVar[int]
+    OVERLAPS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    OVERLAPS_ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    BALANCES_STAGES_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    attention: str
+    selective: str
+    regathers_inputs: bool
+    wide_gradients: bool
+    fused_accumulation: bool
+    fused_elementwise: bool
+    fused_loss: bool
+    overlaps_weights: bool
+    overlaps_activations: bool
+    balances_stages: bool
+    bucket_bytes: float
+    host_seconds: float
+    def __init__(self, name: _Optional[str] = ..., attention: _Optional[str] = ..., selective: _Optional[str] = ..., regathers_inputs: bool = ..., wide_gradients: bool = ..., fused_accumulation: bool = ..., fused_elementwise: bool = ..., fused_loss: bool = ..., overlaps_weights: bool = ..., overlaps_activations: bool = ..., balances_stages: bool = ..., bucket_bytes: _Optional[float] = ..., host_seconds: _Optional[float] = ...) -> None: ...
 
 class SearchReport(_message.Message):
     __slots__ = ("gap", "seconds", "device", "recipe", "recipe_seconds")

@@ -9,6 +9,8 @@ from importlib import import_module
 
 from planner.cli.arguments import build_parser
 
+_MODULES = {"run": "running", "calibrate": "measuring", "rehearse": "measuring"}
+
 
 class Status(IntEnum):
     DONE = 0
@@ -47,7 +49,7 @@ def _dispatch(argv: Sequence[str] | None) -> Status:
     arguments = build_parser().parse_args(argv)
     from mesh import DoesNotFitError, GroupError, InputError
 
-    module = import_module(f"planner.cli.{'running' if arguments.command == 'run' else 'planning'}")
+    module = import_module(f"planner.cli.{_MODULES.get(arguments.command, 'planning')}")
     try:
         getattr(module, arguments.command)(arguments)
     except DoesNotFitError as error:

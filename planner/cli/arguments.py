@@ -53,6 +53,10 @@ def build_parser() -> ArgumentParser:
     _add_job(run, _SEARCHED, needs_cluster=False)
     _add_training(run)
     command("show", "print a saved plan", "FILE").add_argument("file", metavar="FILE", help="as saved with -o")
+    _add_measuring(
+        command("calibrate", "measure this machine's devices and links, and write a cluster file", "[-o FILE]"),
+        command("rehearse", "run one rank of each stage of a plan here, and compare it with the prediction", "FILE"),
+    )
     return parser
 
 
@@ -96,6 +100,15 @@ def _add_training(parser: ArgumentParser) -> None:
     add("--lr", type=float, metavar="X", help=f"default: {PRETRAINED_LR:g} from pretrained weights, else {FRESH_LR:g}")
     add("--timeout", type=float, metavar="N", help="seconds to wait for another rank before failing (default: 600)")
     add("--seed", **_COUNT, default=0, help="of random weights, random tokens and dropout (default: 0)")
+
+
+def _add_measuring(calibrate: ArgumentParser, rehearse: ArgumentParser) -> None:
+    calibrate.add_argument("-o", "--output", metavar="FILE", help="the TOML file to write (default: print it)")
+    rehearse.add_argument("file", metavar="FILE", help="a plan, as saved with -o")
+    rehearse.add_argument("--stage", **_COUNT, action="append", help="only this stage; may be repeated")
+    rehearse.add_argument("--calibration", metavar="FILE", help="what calibrate wrote for this machine")
+    for one in (calibrate, rehearse):
+        one.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="what to measure")
 
 
 def _counts(text: str) -> list[int]:

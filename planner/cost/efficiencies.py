@@ -1,21 +1,9 @@
-"""How much of its data sheet the hardware delivers. `benchmarks/fit_prices.py` prints these values."""
+"""How much of its data sheet the hardware delivers. `fit_prices.py` and `fit_runs.py` in benchmarks/ print these."""
 
 from typing import NamedTuple
 
-
-class KernelEfficiency(NamedTuple):
-    """What the kernels of one generation of GPU achieve."""
-
-    launch_seconds: float  # the shortest kernel, when the host keeps the queue full
-    matmul: float  # fraction of peak FLOP/s in the main loop of a product
-    matmul_memory: float  # fraction of memory bandwidth in a memory-bound product
-    tile_overhead: float  # starting and storing a tile costs as much as this many more steps of k
-    idle_outputs: float  # outputs per multiprocessor that the last, partly filled wave could have made
-    attention: float  # fraction of peak FLOP/s in the main loop of fused attention
-    row_overhead: float  # FLOPs' worth of set-up, masked diagonal and rescaling for each query row
-    idle_rows: float  # query rows per multiprocessor that the last wave could have handled
-    streaming: float  # fraction of memory bandwidth in an elementwise kernel
-    sustained: float  # arithmetic rate of a long training run over that of a short benchmark
+from mesh import GPU
+from mesh.efficiency import KernelEfficiency
 
 
 class NetworkEfficiency(NamedTuple):
@@ -31,34 +19,47 @@ class NetworkEfficiency(NamedTuple):
     switch_speedup: float  # of an all-reduce that adds in the NVSwitch
 
 
+# From timings of single kernels. The constants from `sustained` on come from whole training runs.
 AMPERE = KernelEfficiency(
-    launch_seconds=4.93e-06,
+    launch_seconds=4.94e-06,
+    host_seconds=2e-05,  # assumed, like the backward pass's work; `calibrate` measures both
     matmul=0.813,
-    matmul_memory=0.692,
+    matmul_memory=0.693,
     tile_overhead=161.0,
     idle_outputs=2310.0,
-    attention=0.587,
-    row_overhead=112000.0,
+    attention=0.664,
+    attention_backward=2.5,
+    score_overhead=67.5,
+    row_overhead=126000.0,
     idle_rows=117.0,
     streaming=0.759,
     sustained=1.0,
+    overlap_slowdown=0.1,
+    flash_1=0.6,
+    flash_2=1.0,
+    unfused_passes=3.0,
 )
-HOPPER = KernelEfficiency(
+HOPPER = AMPERE._replace(
     launch_seconds=2.9e-06,
-    matmul=0.847,
-    matmul_memory=0.828,
-    tile_overhead=164.0,
-    idle_outputs=1440.0,
-    attention=0.657,
-    row_overhead=231000.0,
-    idle_rows=174.0,
+    matmul=0.848,
+    matmul_memory=0.829,
+    tile_overhead=165.0,
+    idle_outputs=1480.0,
+    attention=0.881,
+    score_overhead=135.0,
+    row_overhead=285000.0,
+    idle_rows=185.0,
     streaming=0.941,
     sustained=0.695,
+    flash_1=0.4,
+    flash_2=0.6,
 )
+BLACKWELL = HOPPER._replace(sustained=0.6)
+CPU = AMPERE._replace(host_seconds=0.0)  # NumPy computes as it is called, so its launch includes the host's time
 NCCL = NetworkEfficiency(
     launch_seconds=7.56e-06,
     link_hop_seconds=8.65e-07,
-    network_hop_seconds=7.79e-05,
+    network_hop_seconds=7.8e-05,
     link=0.832,
     network=0.924,
     own_piece=0.355,
@@ -67,4 +68,9 @@ NCCL = NetworkEfficiency(
 )
 
 # A generation without measurements borrows from its nearest relative.
-KERNELS = {"cpu": AMPERE, "volta": AMPERE, "ampere": AMPERE, "ada": AMPERE, "hopper": HOPPER, "blackwell": HOPPER}
+KERNELS = {"cpu": CPU, "volta": AMPERE, "ampere": AMPERE, "ada": AMPERE, "hopper": HOPPER, "blackwell": BLACKWELL}
+
+
+def efficiency_of(gpu: GPU) -> KernelEfficiency:
+    usual = KERNELS[gpu.generation]
+    return usual._replace(**gpu.calibration) if gpu.calibration else usual

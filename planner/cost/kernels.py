@@ -11,16 +11,25 @@ import numpy as np
 
 from mesh import GPU
 from planner.cost import experts
+from planner.cost.efficiencies import efficiency_of
 from planner.cost.links import Numbers
 from planner.cost.prices import attention_seconds, matmul_seconds, streaming_seconds
 from strategy.graph import DType, Graph, widened
 from strategy.ops.experts import ROUTED_STEPS
 from strategy.routes import MoveKind
 from strategy.routine import EXCHANGE, Routine, Slot, Step, Value
+from strategy.stack import OURS, AttentionKernel, Stack
 from strategy.storage import OPTIMIZER_MOMENTS
 
-OVERLAP_SLOWDOWN = 0.1  # the share of the device that a background collective takes from compute while it runs
-_ATTENTION_BACKWARD_WORK = 2.5  # it makes the scores again, so it does five products to the forward pass's two
+PADDING_PAYS_FROM, _ALIGNED_ELEMENTS = 256, 8  # as in cuda_kernels.gpu.einsum, which is slow to import
+ATTENTION_STEPS = ("attention", "attention_backward")
+_LOSS_STEPS = ("cross_entropy_statistics", "cross_entropy_backward")
+_FUSIBLE_OPS = ("norm", "rotary", "silu_multiply")
+
+# Plain attention, in bytes for each score: softmax and dropout forward, then backward, and what they keep in between.
+_PLAIN_TRAFFIC, _PLAIN_BACKWARD_TRAFFIC, _PLAIN_KEPT = 9, 11, 5
+# An unfused loss widens the logits, keeps them so, and goes over them for each of max, shift, exp, sum and division.
+_UNFUSED_LOSS_PASSES, _UNFUSED_LOSS_KEPT = 8, 4
 
 
 def _count(factors: Iterable[int], sizes: Sequence[Numbers]) -> Numbers:
@@ -31,24 +40,70 @@ def value_bytes(value: Value, sizes: Sequence[Numbers]) -> Numbers:
     return _count(sum(value.dims, ()), sizes) * value.dtype.itemsize
 
 
+def _product_factors(step: Step) -> list[set[int]]:
+    """Of batch, m, n and k."""
+    left, right, result = (set(sum(value.dims, ())) for value in (*step.inputs[:2], step.outputs[0]))
+    return [left & right & result, left - right, right - left, left - result]
+
+
 def _product_shape(step: Step, sizes: Sequence[Numbers]) -> list[Numbers]:
-    """Batch, m, n and k."""
-    left, right, result = (set(sum(value.dims, ())) for value in (*step.inputs, *step.outputs))
-    return [_count(group, sizes) for group in (left & right & result, left - right, right - left, left - result)]
+    return [_count(group, sizes) for group in _product_factors(step)]
 
 
-def _attention_work(routine: Routine, step: Step, sizes: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
-    """Query rows and forward FLOPs, on the rank with the last queries, which see the most keys."""
+def _copied_bytes(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers]) -> Numbers:
+    """The copies that a 16-bit product works on: NumPy widens its matrices, and cuBLAS needs their lines aligned."""
+    narrow = [value for value in (*step.inputs, *step.outputs) if value.dtype.itemsize == 2 and any(value.dims)]
+    if gpu.generation == "cpu" or not narrow:
+        return sum(2 * value_bytes(value, sizes) for value in narrow)
+    groups = _product_factors(step)
+    total: Numbers = 0.0
+    shape = [_count(group, sizes) for group in groups]
+    for value in narrow:
+        line = next(
+            size for size, group in zip(shape, groups, strict=True) if routine.slots[value.slot].factors[-1] in group
+        )
+        if np.any(is_odd := line % _ALIGNED_ELEMENTS > 0):
+            pays = np.minimum(np.minimum(shape[1], shape[2]), shape[3]) >= PADDING_PAYS_FROM
+            total = total + value_bytes(value, sizes) * (is_odd & pays)
+    return total
+
+
+def _attention_work(routine: Routine, step: Step, sizes: Sequence[Numbers]) -> tuple[Numbers, Numbers, Numbers]:
+    """Query rows, scores and forward FLOPs, on the rank with the last queries, which see the most keys."""
     queries, keys, values = routine.input_dims[:3]
     rows, seen = _count(sum(queries[:4], ()), sizes), _count(keys[1], sizes)
     if step.attributes["causal"]:
         seen = np.minimum(seen, _count(queries[1], routine.rule.sizes) - _count(queries[1], sizes) / 2)
     if step.attributes["window"]:
         seen = np.minimum(seen, step.attributes["window"])
-    return rows, 2 * rows * seen * (_count(keys[3], sizes) + _count(values[3], sizes))
+    return rows, rows * seen, 2 * rows * seen * (_count(keys[3], sizes) + _count(values[3], sizes))
 
 
-def step_seconds(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers], ranks: Numbers) -> Numbers:
+def _plain_shape(routine: Routine, sizes: Sequence[Numbers]) -> list[Numbers]:
+    """Heads in the batch, queries, keys and a head's width."""
+    (batch, queries, heads, group, width), (_, keys, _, _) = routine.input_dims[:2]
+    return [_count(factors, sizes) for factors in (batch + heads + group, queries, keys, width)]
+
+
+def _attention_seconds(
+    gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers], moved: Numbers, kernel: AttentionKernel
+) -> Numbers:
+    fit, dtype, is_forward = efficiency_of(gpu), step.inputs[0].dtype.name, step.kernel == "attention"
+    if kernel is AttentionKernel.PLAIN:  # which skips no masked score
+        heads, queries, keys, width = _plain_shape(routine, sizes)
+        scoring, mixing = (matmul_seconds(gpu, dtype, heads, queries, *nk) for nk in ((keys, width), (width, keys)))
+        traffic = heads * queries * keys * (_PLAIN_TRAFFIC if is_forward else _PLAIN_BACKWARD_TRAFFIC)
+        return scoring + mixing * (1 if is_forward else 3) + streaming_seconds(gpu, traffic)
+    speed = {AttentionKernel.FLASH_1: fit.flash_1, AttentionKernel.FLASH_2: fit.flash_2}.get(kernel, 1.0)
+    rows, scores, flops = _attention_work(routine, step, sizes)
+    return attention_seconds(
+        gpu, dtype, flops, rows, moved, scores, (1 if is_forward else fit.attention_backward) / speed
+    )
+
+
+def step_seconds(
+    gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers], ranks: Numbers, stack: Stack = OURS
+) -> Numbers:
     """One kernel, where `sizes` are the local sizes of the rule's factors and `ranks` lie along its exchange axes."""
     if step.kernel in ROUTED_STEPS:
         return experts.seconds(gpu, step, experts.load_of(routine, sizes, ranks))
@@ -56,14 +111,26 @@ def step_seconds(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers
         return 0.0
     if step.kernel == "einsum":
         batch, m, n, k = _product_shape(step, sizes)
-        return matmul_seconds(gpu, step.inputs[0].dtype.name, batch, m, n, k)
+        copying = 2 * _copied_bytes(gpu, routine, step, sizes) / (gpu.memory_bandwidth * efficiency_of(gpu).streaming)
+        return matmul_seconds(gpu, step.inputs[0].dtype.name, batch, m, n, k) + copying
     read = step.outputs if step.kernel == "embedding" else step.inputs  # a look-up reads only what it gives
     moved = sum(value_bytes(value, sizes) for value in (*read, *step.outputs))
-    if step.kernel in ("attention", "attention_backward"):
-        rows, flops = _attention_work(routine, step, sizes)
-        work = flops if step.kernel == "attention" else flops * _ATTENTION_BACKWARD_WORK
-        return attention_seconds(gpu, step.inputs[0].dtype.name, work, rows, moved)
+    if step.kernel in ATTENTION_STEPS:
+        return _attention_seconds(gpu, routine, step, sizes, moved, stack.attention)
+    if step.kernel in _LOSS_STEPS and not stack.fused_loss:
+        moved = moved * _UNFUSED_LOSS_PASSES
+    elif routine.op in _FUSIBLE_OPS and not stack.fused_elementwise:
+        moved = moved * efficiency_of(gpu).unfused_passes
     return streaming_seconds(gpu, moved)
+
+
+def unfused_bytes(routine: Routine, sizes: Sequence[Numbers], stack: Stack) -> Numbers:
+    """What a stack's kernels keep for an op's backward pass beyond ours. It counts with the op's last saved slot."""
+    if routine.op == "attention" and stack.attention is AttentionKernel.PLAIN:
+        return prod(_plain_shape(routine, sizes)[:3], start=float(_PLAIN_KEPT))
+    if routine.op == "cross_entropy" and not stack.fused_loss:
+        return _count(routine.slots[0].factors, sizes) * _UNFUSED_LOSS_KEPT
+    return 0.0
 
 
 def step_traffic(
@@ -80,6 +147,15 @@ def step_workspace(routine: Routine, step: Step, sizes: Sequence[Numbers], ranks
     return experts.workspace_bytes(step, experts.load_of(routine, sizes, ranks)) if step.kernel in ROUTED_STEPS else 0.0
 
 
+def library_workspace(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers]) -> Numbers:
+    """What a kernel allocates for itself on this kind of device."""
+    if step.kernel == "einsum":
+        return _copied_bytes(gpu, routine, step, sizes)
+    if step.kernel == "attention_backward" and gpu.generation != "cpu":  # the queries' gradient is added up in float32
+        return _count(sum(routine.input_dims[0], ()), sizes) * 4
+    return 0.0
+
+
 def slot_bytes(routine: Routine, slot: Slot, sizes: Sequence[Numbers], ranks: Numbers) -> Numbers:
     size = _count(slot.factors, sizes) * slot.dtype.itemsize
     if slot.routed:
@@ -94,8 +170,8 @@ def useful_flops(routine: Routine) -> float:
     for step in routine.forward + routine.backward:
         if step.kernel == "einsum":
             total += 2 * float(prod(_product_shape(step, sizes)))
-        elif step.kernel in ("attention", "attention_backward"):
-            total += float(_attention_work(routine, step, sizes)[1]) * (1 if step.kernel == "attention" else 2)
+        elif step.kernel in ATTENTION_STEPS:
+            total += float(_attention_work(routine, step, sizes)[2]) * (1 if step.kernel == "attention" else 2)
         elif step.kernel in ROUTED_STEPS:
             total += float(experts.flops(step, experts.load_of(routine, sizes, 1)))
     return total

@@ -1,7 +1,7 @@
 """Seconds for one kernel, collective or transfer.
 
-Every numeric argument, and every field of a Link, may be an array; they broadcast together. `efficiency` replaces the
-fitted constants, and is how they are fitted. docs/prices.md derives the formulas.
+Every numeric argument, and every field of a Link, may be an array; they broadcast together. docs/prices.md derives the
+formulas.
 """
 
 from typing import TypeAlias
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mesh import GPU, InputError
 from mesh.errors import suggest
-from planner.cost.efficiencies import KERNELS, NCCL, KernelEfficiency, NetworkEfficiency
+from planner.cost.efficiencies import NCCL, NetworkEfficiency, efficiency_of
 from planner.cost.links import Link, Numbers
 
 Seconds: TypeAlias = NDArray[np.float64]
@@ -21,11 +21,9 @@ _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 _LARGEST_RING_BEFORE_SWITCH = 4
 
 
-def matmul_seconds(
-    gpu: GPU, dtype: str, batch: Numbers, m: Numbers, n: Numbers, k: Numbers, efficiency: KernelEfficiency | None = None
-) -> Seconds:
+def matmul_seconds(gpu: GPU, dtype: str, batch: Numbers, m: Numbers, n: Numbers, k: Numbers) -> Seconds:
     """`batch` products [m, k] × [k, n] in one kernel."""
-    fit = efficiency or KERNELS[gpu.generation]
+    fit = efficiency_of(gpu)
     peak = gpu.peak_flops(dtype)
     batch, m, n, k = _floats(batch, m, n, k)
     outputs = batch * m * n
@@ -38,27 +36,25 @@ def matmul_seconds(
 
 
 def attention_seconds(
-    gpu: GPU,
-    dtype: str,
-    flops: Numbers,
-    rows: Numbers,
-    moved_bytes: Numbers,
-    efficiency: KernelEfficiency | None = None,
+    gpu: GPU, dtype: str, flops: Numbers, rows: Numbers, moved_bytes: Numbers, scores: Numbers = 0, work: float = 1
 ) -> Seconds:
-    """One fused forward or backward call. `flops` leaves out masked scores; `rows` is batch × heads × queries."""
-    fit = efficiency or KERNELS[gpu.generation]
-    flops, rows, moved_bytes = _floats(flops, rows, moved_bytes)
-    per_row = flops / np.maximum(rows, 1) + fit.row_overhead
+    """One fused call that does `work` times a forward pass.
+
+    `flops` and `scores` are the forward pass's, without what is masked, and `rows` is batch × heads × queries.
+    """
+    fit = efficiency_of(gpu)
+    flops, rows, moved_bytes, scores = _floats(flops, rows, moved_bytes, scores)
+    per_row = work * ((flops + scores * fit.score_overhead) / np.maximum(rows, 1) + fit.row_overhead)
     rate = gpu.peak_flops(dtype) * fit.attention * fit.sustained
     # Rows are the only source of parallelism. At worst, one multiprocessor works and the others wait.
     idle = np.minimum(rows, fit.idle_rows) * gpu.multiprocessors
     arithmetic = fit.launch_seconds + (rows + idle) * per_row / rate
-    return _seconds(np.maximum(arithmetic, streaming_seconds(gpu, moved_bytes, fit)))
+    return _seconds(np.maximum(arithmetic, streaming_seconds(gpu, moved_bytes)))
 
 
-def streaming_seconds(gpu: GPU, moved_bytes: Numbers, efficiency: KernelEfficiency | None = None) -> Seconds:
+def streaming_seconds(gpu: GPU, moved_bytes: Numbers) -> Seconds:
     """One memory-bound kernel that reads and writes `moved_bytes` in all."""
-    fit = efficiency or KERNELS[gpu.generation]
+    fit = efficiency_of(gpu)
     (moved_bytes,) = _floats(moved_bytes)
     return _seconds(fit.launch_seconds + moved_bytes / (gpu.memory_bandwidth * fit.streaming))
 
@@ -89,6 +85,12 @@ def collective_seconds(kind: str, bytes: Numbers, link: Link, efficiency: Networ
     sending = _sending_seconds(bytes, inside, between, efficiency)
     start = efficiency.launch_seconds + ring
     return _seconds((start + tree + efficiency.pipeline_fill * np.sqrt(start * sending) + sending) * (ranks > 1))
+
+
+def bucketed_seconds(kind: str, bytes: Numbers, link: Link, bucket_bytes: float) -> Seconds:
+    """A message's share of a collective that carries at least `bucket_bytes`."""
+    carried = np.maximum(bytes, max(bucket_bytes, 1))
+    return _seconds(collective_seconds(kind, carried, link) * (bytes / carried))
 
 
 def transfer_seconds(bytes: Numbers, link: Link, efficiency: NetworkEfficiency = NCCL) -> Seconds:

@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 
+from planner.cost.efficiencies import efficiency_of
 from planner.cost.kernels import (
-    OVERLAP_SLOWDOWN,
+    library_workspace,
     optimizer_traffic,
     slot_bytes,
     step_seconds,
     step_traffic,
     step_workspace,
+    unfused_bytes,
 )
-from planner.cost.prices import collective_seconds, streaming_seconds
+from planner.cost.prices import bucketed_seconds, collective_seconds, streaming_seconds
 from planner.cost.site import Site
 from planner.cost.tables import ID_BYTES, summing_seconds, update_seconds
 from strategy import program as actions
@@ -24,6 +26,9 @@ from strategy.ops.experts import ROUTED_STEPS
 from strategy.plan import Plan
 from strategy.program import Buffer, Instruction, Phase, Place, Sharding
 from strategy.routes import MoveKind
+from strategy.stack import OURS
+
+_REDUCTIONS = (MoveKind.ALL_REDUCE, MoveKind.REDUCE_SCATTER)
 
 
 @dataclass
@@ -48,10 +53,16 @@ class Footprint:
 
 
 class Replayer:
-    """Stages whose sites are alike share one, and with it the prices that it has worked out."""
+    """Stages whose sites are alike share one, and with it the prices that it has worked out.
 
-    def __init__(self, plan: Plan, site: Site) -> None:
-        self._plan, self.site = plan, site
+    A rank that is `alone` has stand-ins for its peers, so its collectives take no time on the wires.
+    """
+
+    def __init__(self, plan: Plan, site: Site, alone: bool = False) -> None:
+        self._plan, self.site, self._alone, self._stack = plan, site, alone, plan.stack
+        self._efficiency = efficiency_of(site.gpu)
+        self._workspaces: dict[actions.Call, int] = {}
+        self._weight_gradients: set[Buffer] = set()
         self._place = Place(site.shape, (0,) * len(site.shape), plan.micro_batches)
         self._shards: dict[Sharding, Shape] = {}
         self._prices: dict[object, float] = {}
@@ -69,6 +80,26 @@ class Replayer:
             size = self._sizes[buffer] = prod(self.shard(buffer.sharding)) * buffer.dtype.itemsize
         return size
 
+    def follow_gradients(self, phase: Phase) -> None:
+        """Finds the buffers that carry weights' gradients, and gives them the type that the stack has for them."""
+        weights = {}
+        for action, reads, writes, _ in phase.instructions:
+            if isinstance(action, actions.Gradient):
+                weights[writes[0]] = action.tensor
+            elif isinstance(action, actions.Reshard) and reads[0] in weights:
+                weights[writes[0]] = weights[reads[0]]
+        for action, reads, writes, _ in reversed(phase.instructions):
+            if isinstance(action, actions.Accumulate):
+                weights[reads[0]] = action.tensor
+            elif isinstance(action, actions.Reshard | actions.Add) and writes[0] in weights:
+                weights |= dict.fromkeys(reads, weights[writes[0]])
+        self._weight_gradients.update(weights)
+        if not self._stack.wide_gradients:
+            self._sizes |= {buffer: self._narrow_size(buffer, weight) for buffer, weight in weights.items()}
+
+    def _narrow_size(self, buffer: Buffer, weight: int) -> int:
+        return prod(self.shard(buffer.sharding)) * self._plan.graph.tensors[weight].dtype.itemsize
+
     def _packed_bytes(self, instruction: Instruction) -> int:
         """Pieces that don't lie one after another are copied into a flat buffer, or out of one."""
         (source,), (result,) = instruction.reads, instruction.writes
@@ -84,9 +115,12 @@ class Replayer:
             return float(streaming_seconds(self.site.gpu, 2 * result))
         link, packed = self.site.link(axes), self._packed_bytes(instruction)
         size = source if kind in (MoveKind.ALL_REDUCE, MoveKind.ALL_TO_ALL) else min(source, result) * link.ranks
-        return float(
-            collective_seconds(kind, size, link) + (streaming_seconds(self.site.gpu, 2 * packed) if packed else 0)
-        )
+        packing = float(streaming_seconds(self.site.gpu, 2 * packed)) if packed else 0.0
+        if self._alone:
+            return packing
+        if action.background:
+            return packing + float(bucketed_seconds(kind, size, link, self._stack.bucket_bytes))
+        return packing + float(collective_seconds(kind, size, link))
 
     def _ranks(self, axes: Axes) -> int:
         return prod(self.site.shape[axis] for axis in axes)
@@ -112,11 +146,13 @@ class Replayer:
         gpu, plan = self.site.gpu, self._plan
         match action:
             case actions.Call(routine, step, sharding, axes):
-                return float(step_seconds(gpu, routine, step, self.shard(sharding), self._ranks(axes)))
+                return float(step_seconds(gpu, routine, step, self.shard(sharding), self._ranks(axes), self._stack))
             case actions.Reshard():
                 return self._reshard_seconds(action, instruction)
             case actions.Add() if reads:
                 return float(streaming_seconds(gpu, (len(reads) + 1) * self.size(writes[0])))
+            case actions.Accumulate() if self._stack.fused_accumulation:  # the product reads the sum as well
+                return float(streaming_seconds(gpu, self.size(reads[0])) - self._efficiency.launch_seconds)
             case actions.Accumulate():  # the first micro-batch's gradient becomes the sum
                 return float(streaming_seconds(gpu, 3 * self.size(reads[0]))) * (1 - 1 / plan.micro_batches)
             case actions.Optimize(tensors):
@@ -126,7 +162,8 @@ class Replayer:
                     for tensor, gradient in zip(tensors, reads[: len(tensors)], strict=True)
                 )
                 sparse = zip(action.tables, reads[len(tensors) + 1 :: 2], strict=True)
-                return float(streaming_seconds(gpu, moved)) + sum(
+                passes = 1 if self._stack.fused_elementwise else self._efficiency.unfused_passes
+                return float(streaming_seconds(gpu, moved * passes)) + sum(
                     self._table_seconds(*one, sums) for one, sums in sparse
                 )
             case actions.Collect():
@@ -149,7 +186,7 @@ class Replayer:
         action, reads, writes, _ = instruction
         key: object = action
         if isinstance(action, actions.Reshard):
-            key = (action, reads[0].sharding, writes[0].sharding, reads[0].dtype)
+            key = (action, reads[0].sharding, writes[0].sharding, self.size(reads[0]))
         elif isinstance(action, actions.Add | actions.Accumulate):
             key = (type(action), *map(self.size, reads))
         elif not isinstance(action, actions.Call | actions.Optimize | actions.TableAction):
@@ -160,15 +197,22 @@ class Replayer:
 
     def timing(self, phase: Phase, gradient_ready: Mapping[int, float] | None = None) -> Timing:
         """`gradient_ready` gives the times, before this pass starts, from which gradients can be reduced."""
-        timing, now, in_background = Timing(), 0.0, 0.0
+        stack, slowdown = self._stack, self._efficiency.overlap_slowdown
+        issuing = stack.host_seconds or self._efficiency.host_seconds
+        timing, now, host, in_background = Timing(), 0.0, 0.0, 0.0
         background = min(gradient_ready.values(), default=0.0) if gradient_ready else 0.0
         ready: dict[Buffer, float] = {}  # for the buffers that the compute stream does not make
-        for instruction in phase.instructions:
+        hidden = self._hidden_seconds(phase) if stack.overlaps_activations else {}
+        for position, instruction in enumerate(phase.instructions):
             action, reads, writes, _ = instruction
-            seconds = self.seconds(instruction)
-            if isinstance(action, actions.Reshard) and action.background:
+            seconds = self.seconds(instruction) - (1 - slowdown) * hidden.get(position, 0.0)
+            if seconds:  # the host runs ahead of the device, which waits whenever it catches up
+                host += issuing
+                if host > now:
+                    timing.compute, now = timing.compute + host - now, host
+            if isinstance(action, actions.Reshard) and action.background and stack.overlaps_weights:
                 background = ready[writes[0]] = max(background, ready.get(reads[0], now)) + seconds
-                now += OVERLAP_SLOWDOWN * seconds
+                now += slowdown * seconds
                 in_background += seconds
             elif isinstance(action, actions.Gradient) and gradient_ready:
                 ready[writes[0]] = gradient_ready[action.tensor]
@@ -180,10 +224,10 @@ class Replayer:
                         now = max(now, ready.get(buffer, 0.0))
                 now += seconds
                 timing.compute += 0.0 if isinstance(action, actions.Reshard) else seconds
-                if isinstance(action, actions.Call) and action.exchange_axes:
+                if isinstance(action, actions.Call) and action.exchange_axes and not self._alone:
                     now += self._dispatch_seconds(action)
                 elif isinstance(action, actions.Weight):
-                    timing.first_use.setdefault(action.tensor, now)
+                    timing.first_use.setdefault(action.tensor, now if stack.overlaps_weights else 0.0)
                 elif isinstance(action, actions.Accumulate):
                     timing.gradient_done[action.tensor] = max(now, ready.get(reads[0], 0.0))
                 elif isinstance(action, actions.Optimize):
@@ -192,6 +236,33 @@ class Replayer:
         timing.seconds = max(now, in_background)
         return timing
 
+    def _hidden_seconds(self, phase: Phase) -> dict[int, float]:
+        """By position: reductions hide behind the weight gradients just made, and repeated gathers hide wholly."""
+        hidden, cover, made = {}, 0.0, set[Buffer]()
+        for position, instruction in enumerate(phase.instructions):
+            action, reads, writes, _ = instruction
+            made.update(writes)
+            if isinstance(action, actions.Call) and action.routine.heavy and writes[0] in self._weight_gradients:
+                cover = self.seconds(instruction)
+            elif isinstance(action, actions.Reshard) and not action.background:
+                if action.move.kind in _REDUCTIONS:
+                    hidden[position], cover = min(cover, self.seconds(instruction)), 0.0
+                elif reads[0] not in made:
+                    hidden[position] = self.seconds(instruction)
+        return hidden
+
+    def _workspace(self, call: actions.Call) -> int:
+        if call not in self._workspaces:
+            sizes = self.shard(call.sharding)
+            self._workspaces[call] = int(library_workspace(self.site.gpu, call.routine, call.step, sizes))
+        return self._workspaces[call]
+
+    def _size_unfused(self, call: actions.Call, writes: tuple[Buffer, ...]) -> None:
+        last = max(call.routine.saved, default=None)
+        for value, buffer in zip(call.step.outputs, writes, strict=True):
+            if value.slot == last and (extra := unfused_bytes(call.routine, self.shard(call.sharding), self._stack)):
+                self._sizes[buffer] = prod(self.shard(buffer.sharding)) * buffer.dtype.itemsize + int(extra)
+
     def footprint(self, phase: Phase) -> Footprint:
         result = Footprint()
         for instruction, frees in zip(phase.instructions, phase.frees, strict=True):
@@ -199,6 +270,10 @@ class Replayer:
             workspace = 0
             if isinstance(action, actions.Call) and action.step.kernel in ROUTED_STEPS:
                 workspace = self._size_routed(action, writes)
+            elif isinstance(action, actions.Call):
+                workspace = self._workspace(action)
+                if self._stack is not OURS:
+                    self._size_unfused(action, writes)
             elif isinstance(action, actions.SumRepeats):  # the sort's keys, and several stages' terms joined
                 workspace = self.size(writes[0]) + sum(map(self.size, reads)) * (len(reads) > 2)
             if isinstance(action, actions.Weight):

@@ -19,13 +19,15 @@ from strategy.lowering import lower
 from strategy.plan import Memory, Plan, Prediction
 from strategy.program import Buffer, Phase, Program, Sharding, StageProgram
 from strategy.schedule import Pass
+from strategy.stack import OURS
 from strategy.storage import OPTIMIZER_MOMENTS
 from strategy.tables import TABLE_MOMENTS
 
 
-def simulate(plan: Plan) -> Prediction:
-    program = lower(plan)
-    replayers = _replayers(plan)
+def simulate(plan: Plan, program: Program | None = None) -> Prediction:
+    """`program` is the plan's, if the caller has lowered it already."""
+    program = program or lower(plan)
+    replayers = _replayers(plan, program)
     timings = {
         key: replayer.timing(phase)
         for stage, replayer in zip(program.stages, replayers, strict=True)
@@ -70,13 +72,25 @@ def simulate(plan: Plan) -> Prediction:
     return Prediction(step_seconds, mfu, memory, compute, total - compute)
 
 
-def _replayers(plan: Plan) -> list[Replayer]:
+def seconds_alone(plan: Plan, program: Program) -> list[float]:
+    """A step of one rank of each stage, if it waited for no peer and no wire."""
+    return [
+        sum(replayer.timing(stage.passes[key]).seconds * n for key, n in Counter(t[:2] for t in stage.tasks).items())
+        + replayer.timing(stage.update).seconds
+        for stage, replayer in zip(program.stages, _replayers(plan, program, alone=True), strict=True)
+    ]
+
+
+def _replayers(plan: Plan, program: Program, alone: bool = False) -> list[Replayer]:
     alike: dict[tuple[object, ...], Replayer] = {}
     replayers = []
-    for stage in plan.stages:
+    for stage in program.stages:
         nodes, groups = (ids[stage.mesh.array] for ids in (plan.cluster.node_ids, plan.cluster.group_ids))
         key = (nodes.shape, (nodes - nodes.min()).tobytes(), groups.tobytes())
-        replayers.append(alike.setdefault(key, Replayer(plan, Site(plan.cluster, stage.mesh))))
+        replayers.append(alike.setdefault(key, Replayer(plan, Site(plan.cluster, stage.mesh), alone)))
+        if plan.stack is not OURS:
+            for phase in (*stage.passes.values(), stage.update):
+                replayers[-1].follow_gradients(phase)
     return replayers
 
 

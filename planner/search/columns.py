@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mesh import GPU
 from planner.cost.links import Link, Numbers, stack_links
-from planner.cost.prices import collective_seconds, streaming_seconds
+from planner.cost.prices import bucketed_seconds, collective_seconds, streaming_seconds
 from planner.cost.site import Site
 from strategy.graph import Shape
 
@@ -64,6 +64,9 @@ class Columns:
     def collective(self, kind: str, size: Numbers, masks: Ints) -> Floats:
         """[len(masks), column]"""
         return collective_seconds(kind, size, Link(*(np.asarray(field)[masks] for field in self._links)))
+
+    def bucketed(self, kind: str, size: Numbers, masks: Ints, bucket_bytes: float) -> Floats:
+        return bucketed_seconds(kind, size, Link(*(np.asarray(field)[masks] for field in self._links)), bucket_bytes)
 
     def shards(self, factors: Shape, batch: int | None, masks: Ints) -> Floats:
         """[factor, row, column]: the largest local sizes, where masks[factor, row] are the axes that split each."""

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.cost.kernels import OVERLAP_SLOWDOWN, best_flops, optimizer_traffic
+from planner.cost.efficiencies import efficiency_of
+from planner.cost.kernels import best_flops, optimizer_traffic
 from planner.search.columns import Columns, Floats, Ints, masks_where, split_masks
 from planner.search.menus import PARTIAL, Side, states_of
 from strategy.graph import DType, Shape, widened
 from strategy.routes import MoveKind
+from strategy.stack import OURS
 from strategy.storage import OPTIMIZER_MOMENTS
 
 # The ZeRO level, and the axes kept replicated. Hybrid sharding keeps the outermost, which crosses the slowest links.
@@ -39,16 +41,17 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Flo
     rate = columns.priced(lambda gpu: best_flops(gpu, weight.dtype.name))
     compute = weight.covering_flops / (columns.devices * columns.micro_batches * rate)
     forward = compute * (_FORWARD_SHARE if weight.is_training else 1)
+    slowdown = columns.priced(lambda gpu: efficiency_of(gpu).overlap_slowdown)
     window = np.minimum(1, weight.prefetched_share * columns.stages)
 
     def sharded(masks: Ints) -> Floats:
         return np.asarray(elements * np.min(np.ceil(shards / columns.ranks[masks]) / shards, axis=0, initial=1))
 
     def exposed(seconds: Floats, hidden: Floats) -> Floats:
-        return np.asarray(seconds - (1 - OVERLAP_SLOWDOWN) * np.clip(hidden, 0, seconds))
+        return np.asarray(seconds - (1 - slowdown) * np.clip(hidden, 0, seconds))
 
     def moving(kind: MoveKind, size: Floats, masks: Ints) -> Floats:
-        return columns.collective(kind, size, masks) if masks.any() else np.zeros_like(elements)
+        return columns.bucketed(kind, size, masks, OURS.bucket_bytes) if masks.any() else np.zeros_like(elements)
 
     state = sharded(replicas)
     times, sizes = [], []

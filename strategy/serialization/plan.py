@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, fields
 from enum import StrEnum
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from strategy.rule import Choice
 from strategy.schedule import Schedule
 from strategy.serialization.fields import read_mapping, read_nested, read_record, write_nested
 from strategy.serialization.graph import read_graph, write_graph
+from strategy.stack import OURS, Stack
 from strategy.storage import Storage
 from strategy.validation import validate
 from strategy.validation.graph import check_sizing
@@ -40,6 +42,7 @@ def write_plan(plan: Plan) -> plan_pb2.Plan:
         prediction=_write_prediction(plan.prediction) if plan.prediction else None,
         search=_write_search(plan.search) if plan.search else None,
         notes=plan.notes,
+        stack=None if plan.stack == OURS else asdict(plan.stack),
     )
 
 
@@ -57,6 +60,7 @@ def read_plan(message: plan_pb2.Plan) -> Plan:
         prediction=_read_prediction(message.prediction) if message.HasField("prediction") else None,
         search=_read_search(message.search) if message.HasField("search") else None,
         notes=tuple(message.notes),
+        stack=_read_stack(message.stack) if message.HasField("stack") else OURS,
     )
     validate(plan)
     check_sizing(plan.graph)
@@ -123,7 +127,12 @@ def _write_prediction(prediction: Prediction) -> plan_pb2.Prediction:
 
 
 def _read_prediction(message: plan_pb2.Prediction) -> Prediction:
-    return read_record(Prediction, message, memory=tuple(read_record(Memory, one) for one in message.memory))
+    memory = tuple(read_record(Memory, one) for one in message.memory)
+    return read_record(Prediction, message, memory=memory, unvalidated=tuple(message.unvalidated))
+
+
+def _read_stack(message: plan_pb2.Stack) -> Stack:
+    return Stack(**{switch.name: getattr(message, switch.name) for switch in fields(Stack)})
 
 
 def _write_search(report: SearchReport) -> plan_pb2.SearchReport:

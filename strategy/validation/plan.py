@@ -185,7 +185,7 @@ def _check_figures(plan: Plan) -> None:
             whole_number(sum(memory), "A stage's predicted memory", 0)
         if prediction.step_seconds:  # a graph without ops takes no time
             real_number(prediction.step_seconds, "The predicted step time", 1 / _MAX_SECONDS, _MAX_SECONDS)
-        for figure in (prediction.mfu, prediction.compute_seconds, prediction.exposed_seconds):
+        for figure in (prediction.mfu, prediction.compute_seconds, prediction.exposed_seconds, prediction.likely_error):
             real_number(figure, "A predicted figure", -_MAX_SECONDS, _MAX_SECONDS)
     if search := plan.search:
         real_number(search.gap, "The search's gap", -1, inf)

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def _gpt(layers: int, width: int, heads: int, vocabulary: int, context: int) -> dict[str, Any]:
+def gpt_config(layers: int, width: int, heads: int, vocabulary: int, context: int) -> dict[str, Any]:
     sizes = {"n_layer": layers, "n_embd": width, "n_head": heads, "vocab_size": vocabulary, "n_positions": context}
     return {"model_type": "gpt2", **sizes, "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}
 
@@ -20,6 +20,13 @@ def _rotary(family: str, *sizes: int, eps: float, theta: float, **others: Any) -
     )
     named = dict(zip(keys, sizes, strict=True))
     return {"model_type": family, **named, "rms_norm_eps": eps, "rope_theta": theta, **others}
+
+
+def llama_config(
+    layers: int, width: int, heads: int, vocabulary: int, context: int, kv_heads: int, mlp_width: int, tied: bool
+) -> dict[str, Any]:
+    sizes = layers, width, mlp_width, heads, kv_heads, vocabulary, context
+    return _rotary("llama", *sizes, eps=1e-5, theta=5e5, tie_word_embeddings=tied)
 
 
 _LLAMA_3_2: dict[str, Any] = {
@@ -42,8 +49,8 @@ _QWEN3_A3B: dict[str, Any] = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "gpt2": _gpt(12, 768, 12, 50_257, 1024),
-    "gpt-3-175b": _gpt(96, 12_288, 96, 51_200, 2048),
+    "gpt2": gpt_config(12, 768, 12, 50_257, 1024),
+    "gpt-3-175b": gpt_config(96, 12_288, 96, 51_200, 2048),
     # Layers, width, MLP width, heads, KV heads, vocabulary, context.
     "llama-3-8b": _rotary("llama", 32, 4096, 14_336, 32, 8, 128_256, 8192, eps=1e-5, theta=5e5),
     "llama-3-70b": _rotary("llama", 80, 8192, 28_672, 64, 8, 128_256, 8192, eps=1e-5, theta=5e5),
