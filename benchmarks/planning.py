@@ -35,22 +35,21 @@ def run(model, cluster, batch, seq):
 
 
 def against_highs():
-    """Llama-3-8B on an 8x8 mesh, with a limit half way between the fastest plan's memory and the least."""
+    """Llama-3-8B on an 8x8 mesh, under a limit that binds. Our time includes finding the elimination order."""
     import planner
     from benchmarks.solver_ilp import solve_ilp
     from benchmarks.stage_graph import stage_graph
     from mesh import ProcessMesh
-    from planner.solver import least_usage, solve
+    from planner.solver import solve
 
     model = planner.load("llama-3-8b", batch=512, seq=8192)
     graph = stage_graph(model, "8x8xh100", ProcessMesh([8, 8], range(64)), micro_batch=64)
-    started = perf_counter()
-    limit = (solve(graph).usage + least_usage(graph)) / 2
-    print(f"{len(graph.graph)} nodes, limit {limit / 2**30:.1f} GiB, found in {perf_counter() - started:.3f} s")
+    limit = 45 * 2**30
     for name, solver in (("meshplan", solve), ("HiGHS", lambda *problem: solve_ilp(*problem, seconds=600))):
         started = perf_counter()
         solution = solver(graph, limit)
         print(f"{name}: {perf_counter() - started:.3f} s, cost {solution.cost:.6f}, bound {solution.lower_bound:.6f}")
+    print(f"{len(graph.graph)} nodes; without the limit the best plan takes {solve(graph).usage / 2**30:.1f} GiB")
 
 
 def main():

@@ -2,6 +2,7 @@
 
 import pytest
 
+import support.cublas  # noqa: F401  (emulated devices multiply matrices through this stand-in)
 from cuda_kernels import open_backend
 from support.emulator import emulated_backends
 

@@ -1,1 +1,0 @@
-import support.cublas  # noqa: F401  (emulated devices multiply matrices through this stand-in)
