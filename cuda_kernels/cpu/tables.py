@@ -25,14 +25,23 @@ def sum_repeats(
     grad = as_rows(grad)
     sums, found = workspace[:2] or (np.empty(grad.shape, dtype), np.empty(len(grad), np.int64))
     local = np.clip(ids.reshape(-1).astype(np.int64), start - 1, start + rows) - start
-    order = np.argsort(local, kind="stable")
-    found[...], sums[...] = local[order], 0
+    bits = len(local).bit_length()
+    keys = np.sort(local << bits | np.arange(len(local)))  # several times faster than a stable argsort
+    order, found[...], sums[...] = keys & (1 << bits) - 1, keys >> bits, 0
     low, high = np.searchsorted(found, (0, rows))
     firsts = _firsts(found, rows)
     for alike, uses in uses_by_count(order[low:high], np.diff(firsts, append=high)):
-        terms = grad[uses]  # NumPy would add a single column pairwise, and any other number of them in order
-        sums[firsts[alike]] = terms.cumsum(1, dtype)[:, -1] if grad.shape[1] == 1 else terms.sum(1, dtype)
+        terms = grad.take(uses.T, axis=0)
+        # NumPy adds along a leading axis in order, unless the result is a single number.
+        _put_rows(sums, firsts[alike], terms.cumsum(0, dtype)[-1] if terms[0].size == 1 else terms.sum(0, dtype))
     return found, sums
+
+
+def _put_rows(matrix: HostArray, rows: HostArray, values: HostArray) -> None:
+    """`matrix[rows] = values`, with one copy for each row rather than a loop over its elements."""
+    if values.size:
+        row = f"V{matrix.shape[1] * matrix.itemsize}"
+        matrix.view(row).put(rows, np.ascontiguousarray(values, matrix.dtype).view(row))
 
 
 def _firsts(found: HostArray, rows: int) -> HostArray:
@@ -48,9 +57,9 @@ def _update_touched(
         weight, first, second = parts = [array.take(touched, axis=0) for array in state]
         rule(weight, first, second, sums.take(firsts[block], axis=0) * scale)
         for array, part in zip(state, parts, strict=True):
-            array[touched] = part
+            _put_rows(array, touched, part)
         if copy is not None:
-            copy[touched] = weight
+            _put_rows(copy, touched, weight)
 
 
 def _update_all(

@@ -212,6 +212,20 @@ def test_the_demo_plans_trains_and_matches_one_rank(capsys):
     assert "llama-3-8b (8.03B parameters) on 8xh100" in out and "Check passed" in out and "4 ranks on" in err
 
 
+def test_table_optimizers_are_planned_saved_and_run(meshplan, as_json):
+    job = f"{JOB} --dtype float32 --dp 2 --pp 2 --zero 3"
+    planned = as_json(f"plan {job} --table-optimizer *embed*=ftrl --table-optimizer lazy-adam -o p.pb")
+    assert planned["table_optimizers"] == {"model.embed_tokens.weight": "ftrl"}
+    assert as_json(f"{RUN} --plan p.pb --check")["max_error"] < 1e-4
+    for flags, message in [
+        ("--plan p.pb --table-optimizer lazy-adam", "The plan has other table optimizers"),
+        ("--table-optimizer lazyadam", "Did you mean 'lazy-adam'"),
+        ("--table-optimizer ftrl --table-optimizer lazy-adam", "two optimizers"),
+    ]:
+        status, _, err = meshplan(f"{RUN} {flags}")
+        assert status == 2 and message in err
+
+
 def test_the_numpy_example_learns(capsys):
     names = runpy.run_path(str(ROOT / "examples" / "mlp.py"))
     assert names["plan"].devices.device_count == 4

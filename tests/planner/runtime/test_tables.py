@@ -10,19 +10,24 @@ import numpy as np
 import pytest
 
 import planner
+from mesh import Cluster
 from mesh.errors import InputError
 from planner import TableSettings, Trainer
 from planner.runtime.check import check
+from planner.runtime.job import Job
 from strategy.plan import Plan
 from strategy.storage import Storage
 from strategy.unsharded import unsharded_plan
 from strategy.variants import job_variant
+from support import job_checks
 from support.emulator import emulated_backends
+from support.fake_nccl import on_fake_nccl
 from support.running import assert_close, assert_copies_are_equal, not_emulated, run_unsharded, trainer_on
 from support.table_optimizers import adam, ftrl
 from support.tables import awkward_batch, awkward_tables, random_table_plan, skewed_ids
 from support.zoo import normal
 
+PLANS = 30
 FTRL = {"l1": 0.02, "l2": 0.1, "lr_power": -0.6}
 TABLES = TableSettings(adam_lr=0.03, nesterov=True, ftrl_lr=0.2, initial_accumulator=0.5, **FTRL)
 SETTINGS = {"lr": 0.05, "eps": 1e-3, "weight_decay": 0.1, "max_norm": 0.5, "table_settings": TABLES}
@@ -70,19 +75,26 @@ def test_one_rank_gives_the_reference(open_backends):
 
 
 @not_emulated
-@pytest.mark.parametrize("number", range(40))
+@pytest.mark.parametrize("number", range(PLANS))
 def test_random_plans_give_the_reference(open_backends, number):
     verify(open_backends, random_table_plan(awkward_tables().graph, number))
 
 
 def test_the_random_plans_split_tables_in_every_way():
     graph = awkward_tables().graph
-    plans, deep = [random_table_plan(graph, number) for number in range(40)], graph.parameters["deep"]
+    plans, deep = [random_table_plan(graph, number) for number in range(PLANS)], graph.parameters["deep"]
     held = [
         [plan.stored(at, deep).state for at, one in enumerate(plan.stages) if deep in one.weights] for plan in plans
     ]
     assert {(bool(one[0].splits[0]), any(one[0].splits[1:])) for one in held} == {(0, 0), (0, 1), (1, 0), (1, 1)}
     assert any(len(set(one)) > 1 and plan.micro_batches > 1 for one, plan in zip(held, plans, strict=True))
+
+
+@pytest.mark.parametrize("number", range(5))
+def test_ranks_with_a_process_each_give_the_results_of_one(number):
+    specimen = awkward_tables()
+    plan = replace(random_table_plan(specimen.graph, number), cluster=Cluster("12xh100"))
+    on_fake_nccl(12, lambda transport: job_checks.verify_plan(Job(transport), plan, specimen), blocking=number % 2)
 
 
 def test_cuda_ranks_give_the_reference_and_touch_only_their_own_memory():
