@@ -1,0 +1,197 @@
+"""A whole bfloat16 training step on one GPU, beside the `transformers` model in PyTorch.
+
+python -m benchmarks.training [--seconds N]
+
+Every contender takes its batch from the host, clips, updates with AdamW and reads the loss. Each has a process of its
+own. They import and compile at the same time, and take turns on the device.
+"""
+
+import argparse
+import fcntl
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+
+import planner
+from benchmarks.timing import Row, print_table
+from cuda_kernels import open_backend
+from planner.frontend.huggingface.presets import PRESETS
+
+# The preset, the batch, the sequence length and the peers.
+JOBS = {
+    "llama": ("llama-3.2-1b", 4, 4096, ("eager", "compiled")),
+    "gpt2": ("gpt2", 16, 1024, ("eager", "compiled")),
+    "small": ("tiny", 8, 64, ("eager", "replayed")),
+}
+PEERS = {"eager": "PyTorch eager", "compiled": "torch.compile", "replayed": "PyTorch's graph replay"}
+LARGEST = "llama", "eager"  # it needs nearly all of 80 GB, so it runs before the others touch the device
+SECONDS = 100
+TIMED_SECONDS = 1.0
+
+
+def random_batch(job):
+    preset, rows, length, _ = JOBS[job]
+    tokens = np.random.default_rng(0).integers(PRESETS[preset]["vocab_size"], size=(2, rows, length))
+    return {"tokens": tokens[0], "labels": tokens[1]}
+
+
+def step_seconds(step):
+    """Reading the loss waits for the device, so the host's clock serves."""
+    for _ in range(3):
+        step()
+    samples = []
+    while len(samples) < 3 or sum(samples) < TIMED_SECONDS:
+        started = perf_counter()
+        step()
+        samples.append(perf_counter() - started)
+    return median(samples)
+
+
+def run_peer(job, kind, may_allocate, take_device):
+    import torch
+
+    from benchmarks import training_peers as peers
+
+    config = PRESETS[JOBS[job][0]]
+    peers.build(PRESETS["tiny"], "meta")  # imports what is left to import
+    may_allocate()
+    if kind != "compiled":
+        take_device()
+    model = peers.build(config, "cuda")
+    if kind == "compiled":
+        model = peers.compiled(model, take_device)
+    seconds = step_seconds(peers.stepper(model, random_batch(job), replayed=kind == "replayed"))
+    return {"seconds": seconds, "held": torch.cuda.max_memory_reserved(), "used": torch.cuda.max_memory_allocated()}
+
+
+def our_trainer(plan, backend):
+    with backend.activate():
+        shapes = {name: plan.graph.tensors[index].shape for name, index in plan.graph.parameters.items()}
+        # Drawn on the host, a billion weights would take longer than all the rest.
+        drawn = backend.from_host(np.random.default_rng(0).standard_normal(1_000_003, np.float32) / 50)
+        weights = {name: backend.xp.resize(drawn, shape) + (len(shape) == 1) for name, shape in shapes.items()}
+    return planner.Trainer(plan, weights, lr=1e-4, backends={0: backend})
+
+
+def run_ours(job, may_allocate, take_device):
+    import cupy
+
+    preset, rows, length, _ = JOBS[job]
+    plan = planner.estimate(planner.load(preset, batch=rows, seq=length, dropout=False), "1xh100", micro_batch=rows)
+    batch, pool = random_batch(job), cupy.get_default_memory_pool()
+    may_allocate()
+    take_device()
+    free = cupy.cuda.runtime.memGetInfo()[0]
+    trainer = our_trainer(plan, open_backend("cuda"))
+    pool.free_all_blocks()
+    seconds = step_seconds(partial(trainer.step, batch))
+    held = free - cupy.cuda.runtime.memGetInfo()[0]
+    print(f"{job}: {trainer!r}, {seconds * 1e3:.2f} ms; predicted {plan.prediction}")
+    del trainer
+    pool.free_all_blocks()
+    return {"seconds": seconds, "held": held}, partial(print_kernel_times, plan, batch)
+
+
+def print_kernel_times(plan, batch):
+    """Each call between two events. A short kernel's time includes that of launching it."""
+    from cupy import cuda
+
+    calls = []
+
+    def timed(name, kernel, *arrays, **attributes):
+        start = cuda.get_current_stream().record()
+        results = kernel(*arrays, **attributes)
+        if name in ("einsum", "elementwise", "reduce"):
+            name = f"{name} {attributes.get('subscripts', '')} {' '.join(str(array.shape) for array in arrays)}"
+        calls.append((name, start, cuda.get_current_stream().record()))
+        return results
+
+    backend = open_backend("cuda")
+    backend.kernels = {name: partial(timed, name, kernel) for name, kernel in backend.kernels.items()}
+    trainer = our_trainer(plan, backend)
+    for _ in range(2):
+        calls.clear()
+        trainer.step(batch)
+    backend.synchronize()
+    milliseconds, counts = Counter(), Counter(name for name, _, _ in calls)
+    for name, start, stop in calls:
+        milliseconds[name] += cuda.get_elapsed_time(start, stop)
+    milliseconds["between kernels"] = cuda.get_elapsed_time(calls[0][1], calls[-1][2]) - milliseconds.total()
+    for name, total in milliseconds.most_common(30):
+        print(f"{total:9.3f} ms {counts[name]:5} calls  {name}")
+
+
+def work(job, kind, folder):
+    lock = (folder / "device").open("w")  # released as the process ends, however it does
+    turns = sys.stdin.readline, cache(partial(fcntl.flock, lock, fcntl.LOCK_EX))
+    result, report = run_ours(job, *turns) if kind == "ours" else (run_peer(job, kind, *turns), None)
+    (folder / f"{job}-{kind}.json").write_text(json.dumps(result), "utf-8")
+    if report:
+        report()
+
+
+def memory_note(result):
+    used = f" ({result['used'] / 2**30:.2f} in use)" if "used" in result else ""
+    return f"{result['held'] / 2**30:.2f} GiB{used}"
+
+
+def measure(seconds=SECONDS) -> list[Row]:
+    deadline = perf_counter() + seconds
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "HF_HUB_OFFLINE": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        workers = {
+            (job, kind): subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.training", "--work", job, kind, folder],
+                stdin=subprocess.PIPE,
+                cwd=Path(__file__).parent.parent,
+                env=environment,
+            )
+            for job, (*_, peers) in JOBS.items()
+            for kind in ("ours", *peers)
+        }
+        for wave in ([workers[LARGEST]], workers.values()):
+            for worker in wave:
+                worker.stdin.close()
+            for worker in wave:
+                with suppress(subprocess.TimeoutExpired):
+                    worker.wait(max(0, deadline - perf_counter()))
+        for (job, kind), worker in workers.items():
+            if worker.poll() != 0:
+                print(f"{job}, {kind}: {'failed' if worker.poll() else f'stopped after {seconds:g} s'}", flush=True)
+                worker.kill()
+                worker.wait()
+        results = {path.stem: json.loads(path.read_text("utf-8")) for path in Path(folder).glob("*.json")}
+    print(results, flush=True)
+    rows = []
+    for job, (preset, batch, length, peers) in JOBS.items():
+        for kind in peers if (ours := results.get(f"{job}-ours")) else ():
+            theirs = results.get(f"{job}-{kind}")
+            note = f"{memory_note(ours)} against {memory_note(theirs) if theirs else 'no result'}"
+            name = f"a step of {preset}, {batch} x {length}"
+            rows.append(Row(name, ours["seconds"], PEERS[kind], theirs and theirs["seconds"], note))
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="the limit, which torch.compile may need raised")
+    parser.add_argument("--work", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.work:
+        work(*arguments.work[:2], Path(arguments.work[2]))
+    else:
+        print_table(measure(arguments.seconds))
+
+
+if __name__ == "__main__":
+    main()
