@@ -4,6 +4,7 @@ A plan file can name any operator, so only public ATen operators that compute te
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -18,8 +19,7 @@ _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "floa
 _NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _DTYPES}
 _TORCH_DTYPES = {dtype: theirs for theirs, dtype in _NUMPY_DTYPES.items()}
 # Parts of the names of operators that trust their caller to have checked the arguments, or that expose storage.
-_INTERNAL = ("backward", "batch_norm", "cudnn", "fbgemm", "miopen", "mkldnn", "native", "quantize", "sparse")
-_INTERNAL += ("storage", "strided", "unsafe")
+_INTERNAL = re.compile(r"\._|backward|batch_norm|cudnn|fbgemm|miopen|mkl|native|quantize|sparse|storage|strided|unsafe")
 _trusted: set[str] = set()
 
 
@@ -32,13 +32,13 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
 def torch_dtype(dtype: DType) -> torch.dtype:
     if dtype not in _TORCH_DTYPES:
         raise InputError(f"PyTorch cannot compute in {dtype}. Use bool, a signed integer or a float.")
-    return _TORCH_DTYPES[dtype]  # type: ignore[no-any-return]
+    return _TORCH_DTYPES[dtype]
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """It shares the memory of a tensor on the host."""
     dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach().cpu()
-    return tensor.view(torch.int16).numpy().view(dtype) if dtype == BFLOAT16 else tensor.numpy()
+    return np.asarray((tensor.view(torch.int16) if dtype == BFLOAT16 else tensor).numpy()).view(dtype)
 
 
 def from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
@@ -57,7 +57,7 @@ def trust(name: str) -> None:
 @cache
 def _operator(name: str) -> Any:
     parts = name.split(".")
-    is_public = parts[0] == "aten" and not any(word in name for word in ("._", *_INTERNAL))
+    is_public = parts[0] == "aten" and not _INTERNAL.search(name)
     found: Any = torch.ops if len(parts) == 3 and (is_public or name in _trusted) else None
     for part in parts:
         found = getattr(found, part, None)
@@ -106,7 +106,7 @@ def bound(name: str, arguments: str) -> Callable[..., Sequence[torch.Tensor]]:
         except (RuntimeError, IndexError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise InputError(f"{name} fails on {[tuple(one.shape) for one in tensors]}: {reason}.") from error
-        return [results] if isinstance(results, torch.Tensor) else results  # type: ignore[no-any-return]
+        return [results] if isinstance(results, torch.Tensor) else results
 
     return run
 

@@ -81,7 +81,27 @@ class Analysis:
 
     @cached_property
     def batch(self) -> Trail:
-        return self._follow(self.graph.batch_axes)
+        marked = dict(self.graph.batch_axes)
+        while True:
+            trail = self._follow(marked)
+            if not (repeated := self._repeated_for_each_row(trail)):
+                return trail
+            marked |= repeated
+
+    def _repeated_for_each_row(self, trail: Trail) -> dict[int, int]:
+        """Tensors that meet the batch with a row for each of its rows but take none from it, as a class token does."""
+        found: dict[int, int] = {}
+        pending = [(index, trail.factors[index]) for index in self.planned if index in trail.factors]
+        while pending:
+            index, factor = pending.pop()
+            for (tensor, _), factors in zip(
+                self.graph.nodes[index].inputs, self.routines[index].rule.inputs, strict=True
+            ):
+                is_new = tensor not in trail.positions and tensor not in found and tensor not in self.derived
+                if is_new and factor in factors and (producer := self.graph.producers.get(tensor)) is not None:
+                    found[tensor] = factors.index(factor)
+                    pending.append((producer, self.routines[producer].rule.output[found[tensor]]))
+        return found
 
     @cached_property
     def sequence(self) -> Trail:
@@ -99,6 +119,8 @@ class Analysis:
                 factors[index] = factor = min(carriers)[-1]
                 if factor in routine.rule.output:
                     positions[node.output] = routine.rule.output.index(factor)
+            elif node.output in marked:
+                factors[index] = routine.rule.output[marked[node.output]]
         return Trail(positions, factors)
 
     @cached_property

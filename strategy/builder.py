@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -83,6 +83,9 @@ class GraphBuilder:
         return term if shape == term.shape else self._record(RESHAPE, term.name, (term,), shape, term.dtype, ())
 
     def transpose(self, term: Term, order: tuple[int, ...]) -> Term:
+        if term.op == TRANSPOSE:
+            earlier: Any = term.attributes[0][1]
+            term, order = term.inputs[0], tuple([earlier[axis] for axis in order])
         if order == tuple(range(len(order))):
             return term
         shape = tuple([term.shape[axis] for axis in order])
@@ -115,12 +118,20 @@ class GraphBuilder:
                 break
         return f"{self.scope}.{name}" if self.scope else name
 
-    def build(self, outputs: Mapping[str, Term], *, loss: bool, batch_axes: Mapping[str, int]) -> Graph:
+    def build(
+        self,
+        outputs: Mapping[str, Term],
+        *,
+        loss: bool,
+        batch_axes: Mapping[str, int],
+        sequences: Collection[str] | None = None,
+    ) -> Graph:
         """With `loss`, the first output is one and every float parameter trains. `batch_axes` goes by input name."""
         sequence_axes = {
             name: int(axis == 0)
             for name, axis in batch_axes.items()
             if len(self.inputs[name].shape) >= (3 if is_float(self.inputs[name].dtype) else 2)
+            and (sequences is None or name in sequences)
         }
         return factor(self, outputs, loss, batch_axes, sequence_axes)
 

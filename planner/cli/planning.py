@@ -12,7 +12,7 @@ from strategy.graph import Graph
 from strategy.plan import Plan
 
 if TYPE_CHECKING:
-    from planner.frontend.models import Model
+    from planner.frontend.models import AnyModel
 
 SEARCH_FLAGS = (*RECIPE_FLAGS, "stage_map", "seconds")
 
@@ -38,7 +38,7 @@ def cluster_of(arguments: Namespace, default: Cluster | None = None) -> Cluster:
     return Cluster.parse(spec, internode_gbps=arguments.internode_gbps, memory=arguments.memory)
 
 
-def graph_of(model: "Model", arguments: Namespace) -> Graph:
+def graph_of(model: "AnyModel", arguments: Namespace) -> Graph:
     return model.graph(**given(arguments, "batch", "seq", "dtype", "forward_only", "trainable", "lora_rank"))
 
 

@@ -2,7 +2,7 @@
 
 import sysconfig
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from operator import index
 from pathlib import Path
@@ -53,12 +53,13 @@ def trace_function(
     trainable: str | Iterable[str] | None = None,
     lora_rank: int | None = None,
     batch_axes: BatchAxes = 0,
+    sequences: Collection[str] | None = None,
 ) -> Graph:
     """The graph of `loss_fn(params, batch)`. Only the shapes and dtypes of the arrays are read.
 
     `params` and `batch` are arrays, or dicts, lists and tuples of them. A float scalar, alone or first in a tuple or
     dict, is the loss. Any other result gives a forward-only graph. `batch_axes` is the axis that counts rows: one
-    for all inputs, a dict by input name, or None.
+    for all inputs, a dict by input name, or None. Only the inputs named in `sequences` can have a sequence axis.
     """
     if not callable(loss_fn):
         raise InputError(f"trace needs a function loss_fn(params, batch), not {type(loss_fn).__name__}.")
@@ -73,6 +74,7 @@ def trace_function(
         params=map_leaves(lambda key, leaf: specs.setdefault(id(leaf), _spec(key, leaf)), params),
         batch=batch,
         batch_axes=_batch_axes(flatten(batch), batch_axes),
+        sequences=sequences,
         lora_rank=lora_rank,
         on_device=any(type(leaf).__module__.startswith("cupy") for leaf in leaves),
     )
@@ -135,6 +137,7 @@ class _Model:
     params: Any
     batch: Any
     batch_axes: Mapping[str, int]
+    sequences: Collection[str] | None
     lora_rank: int | None
     on_device: bool
 
@@ -165,7 +168,7 @@ class _Model:
             RECORDING.reset(token)
         if self.lora_rank is not None:
             outputs = add_adapters(builder, outputs, self.lora_rank)
-        return builder.build(outputs, loss=loss, batch_axes=self.batch_axes)
+        return builder.build(outputs, loss=loss, batch_axes=self.batch_axes, sequences=self.sequences)
 
 
 def _outputs(result: Any) -> tuple[dict[str, Term], bool]:

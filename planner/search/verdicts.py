@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from math import ceil, isfinite
 
 from mesh import DoesNotFitError
 from planner.search.problem import Problem
-from strategy.graph import widened
+from strategy.graph import Graph, widened
 from strategy.plan import Plan
 from strategy.recompute import Recompute
 from strategy.storage import OPTIMIZER_MOMENTS
@@ -81,4 +82,17 @@ def notes_on(problem: Problem, plan: Plan) -> tuple[str, ...]:
     for weight in sorted(graph.trainable) if graph.table_optimizers else ():
         if is_looked_up(graph, weight) and (obstacle := table_obstacle(graph, weight)):
             notes.append(f"{graph.tensors[weight].name} keeps a dense gradient and {plan.optimizer}: it {obstacle}.")
-    return tuple(notes)
+    return (*notes, *_without_a_rule(graph))
+
+
+def _without_a_rule(graph: Graph) -> list[str]:
+    unsplit: dict[str, list[str]] = {}
+    for node, routine in zip(graph.nodes, graph.analysis.routines, strict=True):
+        if node.op == "opaque" and routine.rule.sizes and not routine.rule.splittable:
+            module = re.sub(r"(^|\.)opaque(_\d+)?$", "", node.name) or "the top module"
+            unsplit.setdefault(str(dict(node.attributes)["operator"]), []).append(module)
+    return [
+        f"{operator} has no rule, so it runs unsplit in {first}{f' and {len(others):,} more' if others else ''}. "
+        "planner.trace takes `rules`."
+        for operator, (first, *others) in ((operator, dict.fromkeys(modules)) for operator, modules in unsplit.items())
+    ]

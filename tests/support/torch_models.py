@@ -28,7 +28,7 @@ TRANSFORMERS = {
     "llama": ("LlamaForCausalLM", _DECODER),
     "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
     "gemma2": ("Gemma2ForCausalLM", {**_DECODER, "num_hidden_layers": 2, "sliding_window": 3}),
-    "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 4}),
+    "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 4, "experts_implementation": "eager"}),
     "bert": ("BertForMaskedLM", {**_ENCODER, **_NO_DROPOUT, "max_position_embeddings": 16}),
     "t5": ("T5ForConditionalGeneration", {**_T5, **_STARTS, "dropout_rate": 0.0}),
     "vit": ("ViTForImageClassification", {**_ENCODER, "image_size": 8, "patch_size": 4, "num_labels": 3}),

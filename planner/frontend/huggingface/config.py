@@ -97,6 +97,16 @@ class Config:
     routing: Routing | None = None
 
 
+def is_other_architecture(values: Mapping[str, Any]) -> bool:
+    """Whether the config is for a model that the built-in decoder is not."""
+    kind, architectures = values.get("model_type"), values.get("architectures")
+    if not isinstance(kind, str):
+        return False
+    return kind not in _FAMILIES or (
+        isinstance(architectures, list) and architectures not in ([], [_FAMILIES[kind][0]])
+    )
+
+
 def read_config(values: Mapping[str, Any]) -> Config:
     settings = Settings(values, _NULLABLE)
     language_model, read = _FAMILIES[settings.choice("model_type", _FAMILIES)]

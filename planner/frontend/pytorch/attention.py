@@ -8,19 +8,35 @@ import numpy as np
 from planner import nn
 from planner.frontend.arrays import TracedArray
 from planner.frontend.pytorch.masks import Mask
-from planner.frontend.pytorch.terms import matches
+from planner.frontend.pytorch.terms import Captures, matches, narrowest, scalar, settings, uncast
 from planner.frontend.shapes import with_rank
+from strategy.builder import Term
+from strategy.factoring import RESHAPE
 
 
 def _unrepeated(x: Any) -> Any:
     """Keys or values before each head was repeated for its group of queries."""
-    for found in matches(("reshape", ("as", "copies", ("copy", "heads"))), x.term):
-        copies, heads = found["copies"], found["heads"]
+    if x.term.op == RESHAPE and (copies := x.term.inputs[0]).op == "copy":
+        heads = copies.inputs[0]
         if len(copies.shape) == 5 and heads.shape == (*copies.shape[:2], 1, *copies.shape[3:]):
             batch, count, group, length, width = copies.shape
             if x.shape == (batch, count * group, length, width):
                 return TracedArray(heads).reshape(batch, count, length, width)
     return x
+
+
+def _unfused(q: Any, k: Any, v: Any, *, scale: Any, dropout: float, causal: bool, **more: Any) -> Any:
+    k, v = (one if one.shape[1] == q.shape[1] else one.repeat(q.shape[1] // one.shape[1], 1) for one in (k, v))
+    scores = np.einsum("bhsd,bhtd->bhst", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if cap := more.get("softcap"):
+        scores = np.tanh(scores / cap) * cap
+    scores = scores + more.get("bias", 0)
+    if causal:
+        rows, columns = nn.constant(np.arange(q.shape[2]))[:, None], nn.constant(np.arange(k.shape[2]))
+        scores = np.where((columns <= rows) & (columns > rows - more.get("window", 2**40)), scores, -1e30)
+    if "key_mask" in more:
+        scores = np.where(more["key_mask"][:, None, None], scores, -1e30)
+    return np.einsum("bhst,bhte->bhse", nn.dropout(nn.softmax(scores), dropout), v)
 
 
 def attend(q: Any, k: Any, v: Any, mask: Mask, **options: Any) -> Any:
@@ -30,7 +46,9 @@ def attend(q: Any, k: Any, v: Any, mask: Mask, **options: Any) -> Any:
     masking, bias = mask.options(len(q))
     if bias is not None:
         options["bias"] = bias
-    return nn.attention(*(one.swapaxes(1, 2) for one in (q, k, v)), **masking, **options).swapaxes(1, 2)
+    if "bias" in options or "softcap" in options:
+        return _unfused(q, k, v, **masking, **options)
+    return nn.attention(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), **masking, **options).swapaxes(1, 2)
 
 
 def scaled_dot_product_attention(
@@ -55,6 +73,59 @@ def scaled_dot_product_attention(
     if given is not None:
         if len(leading) > 2:
             given = np.broadcast_to(given, (*leading[:-1], *with_rank(given, 3).shape[-3:]))
-        mask.add(given if len(leading) == 2 else with_four_axes(given))
-    mixed = attend(*map(with_four_axes, (q, k, v)), mask, scale=scale, dropout=rate)
+        given = given if len(leading) == 2 else with_four_axes(given)
+        mask.add(given)
+        if not mask.is_exact:
+            mask = Mask(mask.queries, mask.keys, high=0 if causal else np.inf, biases=[with_rank(given, 4)])
+    mixed = attend(with_four_axes(q), with_four_axes(k), with_four_axes(v), mask, scale=scale, dropout=rate)
     return mixed.reshape(*q.shape[:-1], v.shape[-1])
+
+
+def _matrix_operands(term: Term) -> list[Any] | None:
+    """Those of a product `a @ b` of two arrays with four axes."""
+    if term.op != "einsum" or len(term.shape) != 4:
+        return None
+    left, right, result = settings(term)["subscripts"].replace("->", ",").split(",")
+    fits = len(left) == 4 and right == result[:2] + left[3] + result[3] and left[:3] == result[:3]
+    return [narrowest(TracedArray(one)) for one in term.inputs] if fits else None
+
+
+def _scaled_product(term: Term) -> tuple[list[Any], float] | None:
+    """The queries and the transposed keys, and the product of the scalars that multiply their scores."""
+    term = uncast(term)
+    if operands := _matrix_operands(term):
+        return operands, 1.0
+    for op, exponent in (("multiply", 1), ("divide", -1)):
+        for found in matches((op, "scores", "factor"), term):
+            if (factor := scalar(found["factor"])) and (inner := _scaled_product(found["scores"])):
+                return inner[0], inner[1] * factor**exponent
+    return None
+
+
+def _scores(term: Term, mask: Mask) -> tuple[list[Any], dict[str, float]] | None:
+    """Takes masks and biases off the scores, and then a soft cap and a scale."""
+    term = uncast(term)
+    if (kept := mask.add_hiding(term)) is not None:
+        return _scores(kept, mask)
+    for found in matches(("add", "scores", "added"), term):
+        if found["scores"].shape == term.shape and _scores(found["scores"], Mask(mask.queries, mask.keys)):
+            mask.add(TracedArray(found["added"]))
+            return _scores(found["scores"], mask)
+    for found in matches(("multiply", ("tanh", "inner"), "cap"), term):
+        if (cap := scalar(found["cap"])) and cap > 0 and (product := _scaled_product(found["inner"])):
+            return product[0], {"scale": product[1] * cap, "softcap": cap}
+    product = _scaled_product(term)
+    return product and (product[0], {"scale": product[1]})
+
+
+def spelled_out(found: Captures) -> Any:
+    """For `softmax(scores) @ values`, with or without dropout."""
+    operands, weights = _matrix_operands(found["product"]), found["weights"]
+    if not operands or uncast(found["product"].inputs[0]) is not weights:
+        return None
+    mask = Mask(weights.shape[2], weights.shape[3])
+    scores = _scores(found["scores"], mask)
+    if not scores or not mask.is_exact or scores[0][0].shape[:3] != weights.shape[:3]:
+        return None
+    (q, k), options = scores
+    return attend(q, k.swapaxes(2, 3), operands[1], mask, dropout=settings(weights).get("rate", 0.0), **options)

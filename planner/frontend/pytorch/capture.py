@@ -20,12 +20,11 @@ from planner.frontend.pytorch.program import (
 
 # Regions whose calls are spliced in: the position of the subgraph among the arguments.
 REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
-GROUP = "group"  # the results of a region, for `getitem` to pick from
 
 
 def size_of(size: Any) -> int | None:
     """At the example's shapes, without making export assume that it always is so."""
-    return size if isinstance(size, int) else size.node.hint  # type: ignore[no-any-return]
+    return size if isinstance(size, int) else size.node.hint
 
 
 def meta_of(value: Any) -> Any:
@@ -53,18 +52,16 @@ def add_calls(
         if node.op == "get_attr":
             values[node] = getattr(module, node.target)
         elif node.op == "call_function":
-            path = [*node.meta.get("nn_module_stack", {"": (outer.module,)}).values()] or [("",)]
-            origin = Origin(
-                "" if path[-1][0].startswith("_empty") else path[-1][0].removeprefix(root).removeprefix("."),
-                model_line(node.meta.get("stack_trace") or "") or outer.line,
-                outer.no_grad,
-            )
+            paths = [outer.module, *(path for path, _ in node.meta.get("nn_module_stack", {}).values())]
+            path = paths[-1].removeprefix(root).removeprefix(".") if len(paths) > 1 else outer.module
+            origin = outer.within(path, model_line(node.meta.get("stack_trace") or ""))
             target = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target.__name__
             args, kwargs = convert(node.args), convert(node.kwargs)
             if target in REGIONS:
                 body, *operands = args[REGIONS[target] :]
-                args, target = add_calls(program, body, operands, region_origin(target, args, origin), root), GROUP
-            values[node] = append(program, target, args, kwargs, meta_of(node.meta.get("val")), origin)
+                values[node] = add_calls(program, body, operands, region_origin(target, args, origin), root)
+            else:
+                values[node] = append(program, target, args, kwargs, meta_of(node.meta.get("val")), origin)
     return list(convert(module.graph.output_node().args[0]))
 
 
@@ -74,9 +71,7 @@ def region_origin(target: str, args: Sequence[Any], origin: Origin) -> Origin:
 
 def append(program: Program, target: str, args: Sequence[Any], kwargs: Any, result: Any, origin: Origin) -> Any:
     """Adds a call under a fresh name, and returns what stands for its result."""
-    if target == GROUP:
-        return list(args)
-    if target == GETITEM and isinstance(args[0], list):
+    if target == GETITEM and isinstance(args[0], list):  # the results of a region
         return args[0][args[1]]
     name = f"%{len(program.calls)}"
     program.add(Call(name, target, *in_schema_order(target, args, kwargs), result, origin))

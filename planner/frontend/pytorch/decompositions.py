@@ -35,7 +35,7 @@ def decomposed(call: Call, args: list[Any], kwargs: dict[str, Any]) -> tuple[Pro
         program = _program(call.target, *arguments, operands, repr(arguments))
     except TypeError:  # an argument that cannot be hashed
         return None
-    return program and (program, {str(place): array for place, array in enumerate(arrays)} | program.constants)
+    return None if program is None else (program, {str(place): array for place, array in enumerate(arrays)})
 
 
 @cache

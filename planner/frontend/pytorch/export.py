@@ -18,17 +18,18 @@ from torch.export.graph_signature import InputKind
 from cuda_kernels.aten import numpy_dtype, to_numpy
 from mesh.errors import InputError, suggest
 from planner.frontend.arrays import Spec
+from planner.frontend.pytorch import experts
 from planner.frontend.pytorch.buffers import buffer_value
 from planner.frontend.pytorch.capture import add_calls, meta_of
 from planner.frontend.pytorch.program import Origin, Program, Ref, model_line
-from planner.frontend.pytorch.views import written_values
+from planner.frontend.pytorch.views import with_constant_tables
 from planner.frontend.trees import flatten, map_leaves
 
 LossFunction = Callable[[Any, Mapping[str, Any]], Any]
 _ROOT = "model"  # the user's module, within the one that is exported
 
 
-class _Step(torch.nn.Module):
+class _Step(torch.nn.Module):  # type: ignore[misc]
     """Takes and gives flat lists of tensors, so that export need not know the types of the model's own."""
 
     def __init__(self, model: torch.nn.Module, batch: Mapping[str, Any], loss_fn: LossFunction | None) -> None:
@@ -49,7 +50,8 @@ class _Step(torch.nn.Module):
             output_names[:] = outputs
             return list(outputs.values())
 
-        self.run, self.output_names = run, lambda: output_names
+        self.run: Callable[[list[Any]], list[Any]] = run
+        self.output_names: Callable[[], list[str]] = lambda: output_names  # export restores a list that it sees change
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return self.run(tensors)
@@ -105,7 +107,7 @@ def export(model: torch.nn.Module, batch: Mapping[str, Any], loss_fn: LossFuncti
     step, examples = _Step(model, batch, loss_fn), tensors_of(batch)
     program = _stored_tensors(model)
     tables = {
-        name: value
+        name: to_numpy(value).copy()
         for name in program.buffers - _persistent_buffers(model)
         if (value := buffer_value(model, name)) is not None
     }
@@ -116,15 +118,7 @@ def export(model: torch.nn.Module, batch: Mapping[str, Any], loss_fn: LossFuncti
     with _prepared(model, fake, device, evaluate):
         exported = _export(step, tensors)
     _read(program, exported, list(examples), step.output_names())
-
-    written = {program.stored[value] for value in written_values(program) if value in program.stored}
-    for value, name in list(program.stored.items()):
-        if name in tables and name not in written:
-            program.constants[value] = to_numpy(tables[name]).copy()
-            del program.stored[value]
-    for name in tables.keys() - written:
-        del program.parameters[name]
-    return program
+    return with_constant_tables(program, tables)
 
 
 def _persistent_buffers(model: torch.nn.Module) -> set[str]:
@@ -166,6 +160,9 @@ def _prepared(model: torch.nn.Module, fake: FakeTensorMode, device: Any, evaluat
             for name, value in changes.items():
                 undo.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, value)
+            if (forward := experts.forward_for(module)) and "forward" not in vars(module):
+                undo.callback(delattr, module, "forward")
+                module.forward = forward
             tables: list[Any] = [module._parameters, module._buffers]
             for table in tables:
                 undo.callback(table.update, dict(table))

@@ -11,9 +11,24 @@ from mesh.errors import InputError
 from strategy.graph import Shape
 
 _BY_SYNTAX = {
-    "Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv", "Mod": "mod",
-    "Pow": "pow", "USub": "neg", "UAdd": "pos", "Not": "not_", "And": "and_", "Or": "or_",
-    "Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge",
+    "Add": "add",
+    "Sub": "sub",
+    "Mult": "mul",
+    "Div": "truediv",
+    "FloorDiv": "floordiv",
+    "Mod": "mod",
+    "Pow": "pow",
+    "USub": "neg",
+    "UAdd": "pos",
+    "Not": "not_",
+    "And": "and_",
+    "Or": "or_",
+    "Eq": "eq",
+    "NotEq": "ne",
+    "Lt": "lt",
+    "LtE": "le",
+    "Gt": "gt",
+    "GtE": "ge",
 }
 _LARGEST_EXPONENT = 64
 
@@ -24,9 +39,23 @@ def _power(base: float, exponent: float) -> Any:
 
 SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _BY_SYNTAX.values()},
-    "pow": _power, "ceil": math.ceil, "floor": math.floor, "trunc": math.trunc, "round": round, "abs": abs,
-    "max": max, "min": min, "sym_max": max, "sym_min": min, "sym_sum": sum, "sym_not": operator.not_,
-    "sym_int": int, "sym_float": float, "sqrt": math.sqrt, "_sym_sqrt": math.sqrt, "sym_sqrt": math.sqrt,
+    "pow": _power,
+    "ceil": math.ceil,
+    "floor": math.floor,
+    "trunc": math.trunc,
+    "round": round,
+    "abs": abs,
+    "max": max,
+    "min": min,
+    "sym_max": max,
+    "sym_min": min,
+    "sym_sum": sum,
+    "sym_not": operator.not_,
+    "sym_int": int,
+    "sym_float": float,
+    "sqrt": math.sqrt,
+    "_sym_sqrt": math.sqrt,
+    "sym_sqrt": math.sqrt,
     "sym_ite": lambda condition, then, otherwise: then if condition else otherwise,
 }
 

@@ -10,15 +10,18 @@ from mesh.errors import InputError
 from planner import nn
 from planner.frontend.arrays import TracedArray, builder, traced
 from planner.frontend.pytorch import aten
-from planner.frontend.pytorch.aten.table import Updating
+from planner.frontend.pytorch.aten.table import Updating, largest_float
 from planner.frontend.pytorch.decompositions import decomposed
 from planner.frontend.pytorch.guards import SIZE_FUNCTIONS
 from planner.frontend.pytorch.opaque import Rules, opaque_call
 from planner.frontend.pytorch.patterns import fused
 from planner.frontend.pytorch.program import GETITEM, Call, Meta, Program, Ref, operator_named
 from planner.frontend.pytorch.views import family, is_view, out_of_place, written_through
+from strategy.graph import BFLOAT16, FLOAT32
 
 _CHECKS = ("_assert_async", "_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+# Masks add the lowest float32. In a bfloat16 job that would become infinite, and a query without keys would give NaN.
+_LOWEST, _LOWEST_NARROW = -largest_float(FLOAT32), -largest_float(BFLOAT16)
 
 
 @dataclass
@@ -91,8 +94,12 @@ class Interpreter:
         variable.value, variable.writes = value, variable.memory.writes
 
     def _resolved(self, argument: Any) -> Any:
+        if type(argument) is float and argument == _LOWEST:
+            return _LOWEST_NARROW
         if type(argument) is Ref:
             value = self._read(self._variables[argument.name])
+            if type(value) is np.ndarray and value.dtype == np.float32 and value.size == 1 and value == _LOWEST:
+                value = np.full_like(value, _LOWEST_NARROW)
             return traced(value) if type(value) is np.ndarray and value.size else value
         return [self._resolved(one) for one in argument] if isinstance(argument, list | tuple) else argument
 
@@ -102,7 +109,7 @@ class Interpreter:
             return args[0][args[1]]
         if call.target in SIZE_FUNCTIONS and all(isinstance(one, int | float | list) for one in args):
             return SIZE_FUNCTIONS[call.target](*args)
-        metas = [one for one in (call.result if isinstance(call.result, list) else [call.result]) if one]
+        metas: list[Any] = [one for one in (call.result if isinstance(call.result, list) else [call.result]) if one]
         if any(meta.shape is None for meta in metas):
             raise InputError(
                 f"{call.target} gives a shape that depends on values, which cannot be planned. "

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from planner.frontend.arrays import TracedArray
+from planner.frontend.arrays import TracedArray, traced
 from planner.frontend.dtypes import BOOL
-from planner.frontend.pytorch.terms import known, matches, scalar, uncast
+from planner.frontend.pytorch.terms import known, scalar, uncast
 from planner.frontend.shapes import with_rank
 from planner.frontend.ufuncs import rows_and_columns
 from strategy.builder import Term
@@ -30,14 +30,42 @@ class Mask:
     high: float = inf
     visible: list[Any] = field(default_factory=list)
     biases: list[Any] = field(default_factory=list)
+    has_penalty: bool = False  # some keys are hidden by a large finite number, and not by -inf
+
+    @property
+    def is_exact(self) -> bool:
+        """A query whose keys all have the penalty attends to all of them, where a fused kernel gives it zeros.
+
+        Padding under a causal mask makes such queries, and so may an additive mask that is not understood.
+        """
+        by_query = self.high < inf or self.low > -inf or any(one.shape[2] > 1 for one in self.visible)
+        unknown = [one for one in self.biases if one.term.derived and one.shape[2] > 1]
+        hides = any((values := known(one.term)) is None or values.min() <= _HIDING for one in unknown)
+        return not hides and not (self.has_penalty and by_query and (self.visible or self.queries > self.keys))
 
     def add(self, mask: TracedArray) -> None:
         """A boolean mask of what is visible, or a float one that is added to the scores."""
         term = _source(mask.term)
         if term.dtype == BOOL:
             self._add_conditions(term)
-        elif not self._add_hiding(term):
+        elif (kept := self.add_hiding(term)) is not None:
+            self.add(TracedArray(kept))
+        elif term.op == "add" and any(_source(one).op == "where" for one in term.inputs):
+            for operand in term.inputs:
+                self.add(TracedArray(operand))
+        elif (values := known(term)) is None or values.any():
             self.biases.append(with_rank(TracedArray(term), 4))
+
+    def add_hiding(self, term: Term) -> Term | None:
+        """For a choice between some term and a penalty, takes up the condition and returns that term."""
+        for kept in (1, 2) if term.op == "where" else ():
+            penalty = scalar(_source(term.inputs[3 - kept]))
+            if penalty is not None and penalty <= _HIDING:
+                condition = term.inputs[0]
+                self._add_conditions(condition if kept == 1 else _negation(condition))
+                self.has_penalty |= penalty > -inf
+                return term.inputs[kept]
+        return None
 
     def _add_conditions(self, term: Term) -> None:
         for condition in _conditions(term):
@@ -47,19 +75,6 @@ class Mask:
                 self.visible.append(array)
             else:
                 self.low, self.high = max(self.low, band[0]), min(self.high, band[1])
-
-    def _add_hiding(self, term: Term) -> bool:
-        """A large finite penalty is not quite a mask: a query that it leaves no key attends to all of them."""
-        if (values := known(term) if term.op != "where" else None) is not None and not values.any():
-            return True
-        for found in matches(("where", "visible", 0.0, "penalty"), term):
-            penalty, trial = scalar(found["penalty"]), Mask(self.queries, self.keys)
-            if penalty is not None and penalty <= _HIDING and found["visible"].dtype == BOOL:
-                trial._add_conditions(found["visible"])
-                if penalty == -inf or not (trial.visible or self.visible or self.queries > self.keys):
-                    self._add_conditions(found["visible"])
-                    return True
-        return False
 
     def options(self, batch: int) -> tuple[dict[str, Any], Any]:
         """The keywords of `nn.attention`, and what they leave to a bias, or None."""
@@ -91,6 +106,11 @@ def _source(term: Term) -> Term:
         if not (is_copy or is_padded or is_whole):
             return term
         term = source
+
+
+def _negation(condition: Term) -> Term:
+    source = _source(condition)
+    return source.inputs[0] if source.op == "logical_not" else traced(~TracedArray(source)).term
 
 
 def _conditions(term: Term) -> Iterator[Term]:

@@ -62,7 +62,12 @@ def opaque_call(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], rule
         if rule is None and torch.Tag.pointwise in operator_named(call.target).tags:
             rule = ",".join(["..."] * len(arrays)) + "->..."
         subscripts = _unsplit(shapes, shape) if rule is None else _spelled_out(call.target, rule, place, shapes, shape)
-        settings = {"operator": call.target, "arguments": arguments, "result": place, "subscripts": subscripts}
+        settings: dict[str, Any] = {
+            "operator": call.target,
+            "arguments": arguments,
+            "result": place,
+            "subscripts": subscripts,
+        }
         dtype = aten.numpy_dtype(result.dtype)
         recorded.append(record("opaque", arrays, shape, dtype, **settings) if result.numel() else None)
     return recorded if isinstance(call.result, list) else recorded[0]

@@ -11,6 +11,7 @@ import numpy as np
 
 from planner import nn
 from planner.frontend.arrays import TracedArray, builder, record
+from planner.frontend.pytorch.attention import spelled_out
 from planner.frontend.pytorch.terms import Captures, Pattern, known, matches, scalar, settings
 from strategy.builder import Term
 from strategy.factoring import CONSTANT, RESHAPE
@@ -88,6 +89,8 @@ _PATTERNS: list[tuple[Pattern, Callable[[Captures], Any]]] = [
     (("multiply", "x", ("sigmoid", "x")), lambda found: nn.silu(TracedArray(found["x"]))),
     (("multiply", ("silu", "gate"), "up"), lambda found: nn.swiglu(*_arrays(found, "gate", "up"))),
     (("add", ("multiply", "x", "cos"), ("multiply", ("as", "turned", _TURNED), "sin")), _rotary),
+    (("as", "product", ("einsum", ("as", "weights", ("softmax", "scores")), "values")), spelled_out),
+    (("as", "product", ("einsum", ("as", "weights", ("dropout", ("softmax", "scores"))), "values")), spelled_out),
 ]
 
 

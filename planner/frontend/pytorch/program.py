@@ -43,6 +43,10 @@ class Origin(NamedTuple):
     line: str = ""  # as path:number
     no_grad: bool = False
 
+    def within(self, module: str, line: str) -> "Origin":
+        """Export marks the calls that it adds itself with a module that does not exist."""
+        return Origin("" if module.startswith("_empty") else module, line or self.line, self.no_grad)
+
     def __str__(self) -> str:
         return ", ".join(filter(None, (f"In {self.module or 'the top module'}", self.line)))
 
@@ -72,6 +76,15 @@ class Program:
     buffers: set[str] = field(default_factory=set)
     frozen: set[str] = field(default_factory=set)
     guards: Guards = field(default_factory=Guards)
+
+    def sequences(self) -> list[str]:
+        """The inputs that may have a sequence axis. An image's channels are fixed, and so are a spectrogram's."""
+        return [
+            key
+            for value, key in self.inputs.items()
+            if len(dims := self.guards.dims[value]) > 1
+            and (not self.metas[value].torch_dtype.is_floating_point or isinstance(dims[1], str))
+        ]
 
     def add(self, call: Call) -> None:
         self.calls.append(call)

@@ -1,6 +1,6 @@
 """Looks back at what has been recorded: matches patterns, sees through copies, and computes what is known."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import isclose, prod
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -102,7 +102,7 @@ def _computed(term: Term, operands: list[Any]) -> Any:
     if term.op == "slice":
         positions = given["start"] + given["step"] * np.arange(term.shape[given["axis"]])
         return operands[0].take(positions, given["axis"])
-    simple = {
+    simple: dict[str, Callable[[], Any]] = {
         CONSTANT: lambda: term.value,
         RESHAPE: lambda: operands[0].reshape(term.shape),
         TRANSPOSE: lambda: operands[0].transpose(given["order"]),

@@ -12,10 +12,12 @@ from cuda_kernels.aten import numpy_dtype
 from mesh.errors import InputError, suggest
 from planner.frontend import tracing
 from planner.frontend.arrays import Spec, TracedArray
+from planner.frontend.pytorch.aten.noise import RANDOM
 from planner.frontend.pytorch.export import LossFunction, export, tensors_of
 from planner.frontend.pytorch.interpreter import Interpreter
 from planner.frontend.pytorch.opaque import Rules
 from planner.frontend.pytorch.program import Program, Ref
+from planner.frontend.pytorch.views import family, out_of_place
 from planner.frontend.trees import flatten
 from strategy.graph import Graph
 
@@ -70,6 +72,9 @@ def trace_program(
 ) -> Graph:
     """`inputs` may have other sizes than the export had, as far as its guards allow."""
     kept = _kept_outputs(program, outputs)
+    for call in program.calls if job.get("forward_only") else ():
+        if family(out_of_place(call.target) or call.target) in RANDOM:
+            raise InputError(f"{call.origin}: a forward-only job draws no random numbers. Pass the noise in the batch.")
     exported = {value: program.metas[value].shape for value in program.inputs}
 
     def model(params: Mapping[str, TracedArray], batch: Mapping[str, TracedArray]) -> dict[str, Any]:
@@ -90,7 +95,9 @@ def trace_program(
 
     if isinstance(job.get("dtype"), torch.dtype):
         job["dtype"] = numpy_dtype(job["dtype"])
-    graph = tracing.trace_function(model, program.parameters, dict(inputs), name=name, **job)
+    graph = tracing.trace_function(
+        model, program.parameters, dict(inputs), name=name, sequences=program.sequences(), **job
+    )
     frozen = program.buffers if job.get("trainable") else program.buffers | program.frozen
     return replace(graph, trainable=graph.trainable - {graph.parameters.get(key) for key in frozen})
 

@@ -1,6 +1,6 @@
 """Which calls share or change memory, and how a change to a view reaches the tensor that it shows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -48,7 +48,7 @@ def is_view(call: Call, program: Program) -> bool:
     return _returns_alias(call.target)
 
 
-def written_values(program: Program) -> set[str]:
+def _written_values(program: Program) -> set[str]:
     """The values whose memory some call changes."""
     bases: dict[str, str] = {}
     written: set[str] = set()
@@ -59,6 +59,18 @@ def written_values(program: Program) -> set[str]:
         if is_view(call, program) and isinstance(call.args[0], Ref):
             bases[call.name] = bases.get(call.args[0].name, call.args[0].name)
     return written
+
+
+def with_constant_tables(program: Program, tables: Mapping[str, np.ndarray[Any, Any]]) -> Program:
+    """Makes constants of these buffers, unless they change. A table made from a parameter would tie layers together."""
+    written = {program.stored.get(value) for value in _written_values(program)}
+    for value, name in list(program.stored.items()):
+        if name in tables and name not in written:
+            program.constants[value] = tables[name]
+            del program.stored[value]
+    for name in tables.keys() - written:
+        del program.parameters[name]
+    return program
 
 
 def written_through(target: str, args: Sequence[Any], value: Any) -> Any:

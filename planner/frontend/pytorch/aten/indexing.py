@@ -34,6 +34,8 @@ def _counting_axis(index: Any, size: int, rank: int) -> int | None:
 
 def _index(x: Any, indices: Sequence[Any]) -> Any:
     arrays = [index for index in indices if index is not None]
+    if len(arrays) == 1:
+        return x[tuple(slice(None) if index is None else index for index in indices)]
     rank = max(index.ndim for index in arrays)
     if len(arrays) == len(indices):  # `mask[arange(b)[:, None, None], arange(t)]` only adds axes
         axes = [_counting_axis(index, size, rank) for index, size in zip(indices, x.shape, strict=False)]
@@ -44,7 +46,7 @@ def _index(x: Any, indices: Sequence[Any]) -> Any:
 
 
 def _plain(index: TracedArray) -> Any:
-    """Known indices are checked at once, and an `arange` among several picks along its axis."""
+    """A known `arange` among several picks along its axis."""
     values = known(index.term) if index.size == max(index.shape, default=1) else None
     return index if values is None else values
 
@@ -54,7 +56,7 @@ def _gather(x: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
     for axis, size in enumerate(index.shape):
         if axis != dim and size < x.shape[axis]:
             x = along(x, axis, slice(size))
-    if np.prod(x.shape) == x.shape[dim]:
+    if np.prod(x.shape) == x.shape[dim] and known(x.term) is not None:
         return x.ravel()[index]
     few = unbroadcast(index)
     return np.take_along_axis(x, few, dim) if few.shape[dim] == index.shape[dim] else np.take_along_axis(x, index, dim)
@@ -76,7 +78,7 @@ register(
     {
         "embedding": _embedding,
         "index.Tensor _unsafe_index.Tensor": _index,
-        "index_select": lambda x, dim, index: np.take(x, _plain(index.reshape(-1)), dim),
+        "index_select": lambda x, dim, index: np.take(x, index.reshape(-1), dim),
         "gather": _gather,
         "index_put": _index_put,
         "one_hot": lambda x, count: x[..., None] == traced(np.arange(count, dtype=np.int32)),

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from planner import nn
-from planner.frontend.arrays import traced
 from planner.frontend.pytorch.aten.shapes import full
 from planner.frontend.pytorch.aten.table import cast, register
 from planner.frontend.pytorch.attention import scaled_dot_product_attention
@@ -72,7 +71,7 @@ def _cross_entropy(x: Any, target: Any, weight: Any, reduction: int, ignored: in
 
 def _nll_loss(x: Any, labels: Any, weight: Any, reduction: int, ignored: int) -> Any:
     safe = np.where(labels != ignored, labels, 0)
-    picked = np.take_along_axis(_classes_last(x), traced(safe)[..., None], -1)[..., 0]
+    picked = np.take_along_axis(_classes_last(x), safe[..., None], -1)[..., 0]
     return _weighted(-picked, labels, weight, reduction, ignored)
 
 
@@ -88,9 +87,15 @@ def _linear(x: Any, weight: Any, bias: Any) -> Any:
     return nn.linear(x, weight, bias) if weight.ndim == 2 else NotImplemented
 
 
+def _experts(x: Any, gates: Any, ids: Any, gate_up: Any, down: Any) -> Any:
+    halves = gate_up.reshape(len(gate_up), 2, -1, x.shape[-1])
+    return nn.experts(x, gates, ids, halves[:, 0], halves[:, 1], down)
+
+
 register(
     {
         "linear": _linear,
+        "meshplan.experts": _experts,
         "layer_norm": lambda x, shape, weight, bias, eps, _: _norm(x, shape, weight, bias, eps, center=True),
         "rms_norm": _rms_norm,
         "softmax _softmax": _softmax,

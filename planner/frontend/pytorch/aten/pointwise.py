@@ -5,14 +5,13 @@ from inspect import Parameter, signature
 from math import inf
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from planner import nn
 from planner.frontend.arrays import TracedArray, traced
 from planner.frontend.dtypes import BOOL
 from planner.frontend.pytorch.aten.shapes import full
-from planner.frontend.pytorch.aten.table import Entry, cast, register
+from planner.frontend.pytorch.aten.table import Entry, cast, largest_float, register
 from planner.frontend.pytorch.terms import unbroadcast
 from strategy.graph import DType, is_float
 
@@ -96,7 +95,7 @@ def _hardtanh(x: Any, low: float, high: float) -> Any:
 def _nan_to_num(x: Any, nan: float | None, posinf: float | None, neginf: float | None) -> Any:
     if not is_float(x.dtype):
         return x
-    largest = float(ml_dtypes.finfo(x.dtype).max)
+    largest = largest_float(x.dtype)
     x = np.where(x != x, nan or 0.0, x)
     x = np.where(x == inf, largest if posinf is None else posinf, x)
     return np.where(x == -inf, -largest if neginf is None else neginf, x)

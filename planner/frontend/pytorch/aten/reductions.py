@@ -15,7 +15,7 @@ Axes = int | Sequence[int] | None
 
 def _axes(x: Any, dims: Axes) -> Any:
     """No axes mean all of them."""
-    return None if dims in (None, []) or not x.ndim else dims if isinstance(dims, int) else tuple(dims)  # type: ignore[arg-type]
+    return None if dims in (None, []) or not x.ndim else dims if isinstance(dims, int) else tuple(dims)
 
 
 def _reduction(function: Entry) -> Entry:

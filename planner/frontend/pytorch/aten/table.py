@@ -10,6 +10,8 @@ from functools import cache
 from inspect import Signature, signature
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from planner.frontend.arrays import TracedArray
 from strategy.graph import DType
 
@@ -58,6 +60,10 @@ def apply(target: str, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: DT
 def _needs_dtype(entry: Entry) -> bool:
     parameter = signature(entry).parameters.get("dtype")
     return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+
+def largest_float(dtype: DType) -> float:
+    return float(np.nextafter(np.array(np.inf, dtype), np.array(0, dtype)))
 
 
 def cast(value: Any, dtype: DType) -> Any:

@@ -140,7 +140,7 @@ def test_files_and_folders_are_named_after_themselves_and_come_before_presets(tm
     [
         ("llama3-8b", "Did you mean 'llama-3-8b'"),
         ("x" * 5000, "Unknown model"),
-        ("model.pt2", r"\.pt2 files are not supported"),
+        ("model.pt2", "There is no file model.pt2"),
         ("out/model.safetensors", "Give the folder"),
         ("configs/absent.json", "no file or folder"),
         ("./absent", "no file or folder"),

@@ -1,0 +1,37 @@
+"""Random tensors, made of dropout's bits so that no layout changes them."""
+
+from collections.abc import Sequence
+from math import pi
+from typing import Any
+
+import numpy as np
+
+from planner import nn
+from planner.frontend.pytorch.aten.shapes import full
+from planner.frontend.pytorch.aten.table import Entry, register
+from strategy.graph import FLOAT32
+
+_BITS = 23
+
+
+def _uniform(shape: Sequence[int]) -> Any:
+    """Strictly between 0 and 1. Dropout at a half makes each bit 0 or 2."""
+    bits = nn.dropout(full((*shape, _BITS), 1, FLOAT32), 0.5)
+    return (bits * 0.5 ** np.arange(2, _BITS + 2, dtype=np.float32)).sum(-1) + 0.5 ** (_BITS + 1)
+
+
+def _normal(shape: Sequence[int]) -> Any:
+    return np.sqrt(-2 * np.log(_uniform(shape))) * np.cos(2 * pi * _uniform(shape))
+
+
+_ENTRIES: dict[str, Entry] = {
+    "rand": _uniform,
+    "randn": _normal,
+    "rand_like": lambda x: _uniform(x.shape),
+    "randn_like": lambda x: _normal(x.shape),
+    "uniform": lambda x, low, high: low + (high - low) * _uniform(x.shape),
+    "bernoulli": lambda x, rate=None: _uniform(x.shape) < (x if rate is None else rate),
+}
+RANDOM = frozenset(_ENTRIES)
+
+register(_ENTRIES)
