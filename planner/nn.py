@@ -6,27 +6,35 @@ from typing import Any
 
 import numpy as np
 
-from mesh.checks import whole_number
+from mesh.checks import real_number, whole_number
 from mesh.errors import InputError
 from planner.frontend import indexing, products  # noqa: F401 - they register the NumPy functions used here
-from planner.frontend.arrays import RECORDING, TracedArray, record, traced
+from planner.frontend.arrays import RECORDING, TracedArray, traced
 from planner.frontend.dtypes import BOOL, INT64, floating, promoted
+from planner.frontend.fused import Array, apply, misfit
+from planner.frontend.images import avg_pool, batch_norm, conv, conv_transpose, group_norm, max_pool
 from planner.frontend.ufuncs import broadcast_shape, elementwise
-from strategy.graph import DType, Shape, is_float, widened
+from strategy.graph import DType, is_float, widened
 
 __all__ = [
     "attention",
+    "avg_pool",
+    "batch_norm",
     "constant",
+    "conv",
+    "conv_transpose",
     "cross_entropy",
     "dropout",
     "embedding",
     "erf",
     "experts",
     "gelu",
+    "group_norm",
     "layer_norm",
     "linear",
     "log_softmax",
     "logsumexp",
+    "max_pool",
     "relu",
     "rms_norm",
     "rotary",
@@ -40,28 +48,13 @@ __all__ = [
     "top_values",
 ]
 
-Array = Any
-
-
-def _apply(op: str, inputs: Sequence[Array], shape: Shape, dtype: DType, **attributes: Any) -> Array:
-    if RECORDING.get() is not None:
-        return record(op, inputs, shape, dtype, **attributes)
-    from planner.frontend import eager  # planning needs no kernels
-
-    return eager.run(op, inputs, shape, dtype, **attributes)
-
 
 def _elementwise(op: str, *inputs: Array, dtype: DType | None = None) -> Array:
     dtype = floating(promoted(*inputs)) if dtype is None else dtype
     if RECORDING.get() is not None:
         return elementwise(op, inputs, dtype)
     shape = broadcast_shape(*(x.shape for x in inputs))
-    return _apply(op, [np.broadcast_to(x, shape) for x in inputs], shape, dtype)
-
-
-def _misfit(function: str, wanted: str, *arrays: Array) -> InputError:
-    found = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays if array is not None)
-    return InputError(f"nn.{function} needs {wanted}, not {found}.")
+    return apply(op, [np.broadcast_to(x, shape) for x in inputs], shape, dtype)
 
 
 def _checked_rate(rate: float) -> float:
@@ -93,7 +86,7 @@ def constant(array: Array) -> Array:
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """x[..., in], weight[out, in], bias[out] -> [..., out]."""
     if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
-        raise _misfit("linear", "x[..., in] and weight[out, in]", x, weight)
+        raise misfit("linear", "x[..., in] and weight[out, in]", x, weight)
     if RECORDING.get() is not None:
         y = products.einsum("...i,oi->...o", x, weight)
     else:
@@ -104,13 +97,13 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
 def embedding(table: Array, ids: Array) -> Array:
     """table[rows, width], ids[...] -> [..., width]. Unlike in `table[ids]`, a negative id is an error."""
     if len(table.shape) != 2 or ids.dtype.kind not in "iu":
-        raise _misfit("embedding", "table[rows, width] and integer ids", table, ids)
-    return _apply("embedding", [table, ids], (*ids.shape, table.shape[1]), table.dtype)
+        raise misfit("embedding", "table[rows, width] and integer ids", table, ids)
+    return apply("embedding", [table, ids], (*ids.shape, table.shape[1]), table.dtype)
 
 
 def softmax(x: Array, axis: int = -1) -> Array:
     rows = np.moveaxis(x, axis, -1)
-    return np.moveaxis(_apply("softmax", [rows], rows.shape, floating(x.dtype)), -1, axis)
+    return np.moveaxis(apply("softmax", [rows], rows.shape, floating(x.dtype)), -1, axis)
 
 
 def _shifted(x: Array, axis: Any) -> tuple[Array, Array, Array]:
@@ -135,8 +128,8 @@ def log_softmax(x: Array, axis: int = -1) -> Array:
 def _norm(function: str, operands: Sequence[Array], eps: float, center: bool) -> Array:
     x = operands[0]
     if not x.shape or any(one.shape != x.shape[-1:] for one in operands[1:]):
-        raise _misfit(function, "x[..., n] and parameters of shape [n]", *operands)
-    return _apply("norm", operands, x.shape, floating(promoted(*operands)), eps=float(eps), center=center)
+        raise misfit(function, "x[..., n] and parameters of shape [n]", *operands)
+    return apply("norm", operands, x.shape, floating(promoted(*operands)), eps=float(eps), center=center)
 
 
 def layer_norm(x: Array, weight: Array, bias: Array | None = None, eps: float = 1e-5) -> Array:
@@ -151,14 +144,25 @@ def rotary(x: Array, cos: Array, sin: Array) -> Array:
     """Rotates x[b, s, heads, d] by the tables [s, d / 2] or [b, s, d / 2], pairing element i with i + d / 2."""
     fits = len(x.shape) == 4 and x.shape[3] % 2 == 0 and cos.shape == sin.shape
     if not fits or cos.shape[-2:] != (x.shape[1], x.shape[3] // 2) or cos.shape[:-2] not in ((), (1,), x.shape[:1]):
-        raise _misfit("rotary", "x[b, s, heads, d] with cos and sin of shape [s, d / 2] or [b, s, d / 2]", x, cos, sin)
+        raise misfit("rotary", "x[b, s, heads, d] with cos and sin of shape [s, d / 2] or [b, s, d / 2]", x, cos, sin)
     if any(type(table) is TracedArray and table.term.differentiable for table in (cos, sin)):
         raise InputError(
             "nn.rotary gives its tables no gradient, but these depend on a parameter. "
             "Pass them through nn.stop_gradient, or write the rotation with NumPy functions."
         )
     tables = [table if len(table.shape) == 3 else table.reshape(1, *table.shape) for table in (cos, sin)]
-    return _apply("rotary", [x, *tables], x.shape, floating(x.dtype))
+    return apply("rotary", [x, *tables], x.shape, floating(x.dtype))
+
+
+def _score_bias(bias: Array, scores: tuple[int, ...], kv: int) -> Array:
+    """As floats [b, kv, g, s, t], where any length may be 1."""
+    shape = (1,) * (4 - len(bias.shape)) + tuple(bias.shape)
+    fits = len(shape) == 4 and all(own in (1, whole) for own, whole in zip(shape, scores, strict=True))
+    if not fits or not (bias.dtype == BOOL or is_float(bias.dtype)):
+        raise misfit("attention", f"a bias of floats or booleans that broadcasts to {list(scores)}", bias)
+    if bias.dtype == BOOL:
+        bias = np.where(constant(bias), np.float32(0), np.float32("-inf"))
+    return bias.reshape(shape[0], min(kv, shape[1]), -1, *shape[2:])
 
 
 def attention(
@@ -171,43 +175,52 @@ def attention(
     key_mask: Array | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    bias: Array | None = None,
+    softcap: float | None = None,
 ) -> Array:
     """q[b, s, heads, d], k[b, t, kv, d], v[b, t, kv, e] -> [b, s, heads, e].
 
     With `causal`, query i sees the keys up to i, and with a `window` only the last that many of them. `key_mask[b, t]`
     is true for the keys that may be seen. A query that sees no key gives zeros.
+
+    A score is softcap * tanh(scale * q . k / softcap) + bias, where `bias` broadcasts to [b, heads, s, t]. One of
+    booleans is true for the scores that count.
     """
     fits = len(q.shape) == len(k.shape) == len(v.shape) == 4 and k.shape[:3] == v.shape[:3]
     if not fits or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]) or q.shape[2] % k.shape[2]:
-        raise _misfit("attention", "q[b, s, heads, d], k[b, t, kv, d], v[b, t, kv, e], kv dividing heads", q, k, v)
+        raise misfit("attention", "q[b, s, heads, d], k[b, t, kv, d], v[b, t, kv, e], kv dividing heads", q, k, v)
     (b, s, heads, d), (_, t, kv, e) = q.shape, v.shape
     if window is not None and (window < 1 or not causal):
         raise InputError(f"nn.attention takes a window of at least 1, with causal=True, not window={window}.")
     inputs = [q.reshape(b, s, kv, heads // kv, d), k, v]
     if key_mask is not None:
         if key_mask.shape != (b, t) or is_float(key_mask.dtype):  # a float mask may be additive, with 0 for visible
-            raise _misfit("attention", f"a key_mask of booleans or integers, of shape {[b, t]}", key_mask)
+            raise misfit("attention", f"a key_mask of booleans or integers, of shape {[b, t]}", key_mask)
         inputs.append(key_mask if key_mask.dtype == BOOL else key_mask != 0)
+    if bias is not None:
+        inputs.append(_score_bias(bias, (b, heads, s, t), kv))
     settings = {"causal": bool(causal), "window": int(window or 0), "rate": _checked_rate(dropout)}
+    if softcap is not None:
+        settings["softcap"] = real_number(softcap, "The softcap of nn.attention, unless None,", 1e-30, 1e30)
     scale = d**-0.5 if scale is None else float(scale)
-    out = _apply("attention", inputs, (b, s, kv, heads // kv, e), floating(promoted(q, k, v)), scale=scale, **settings)
+    out = apply("attention", inputs, (b, s, kv, heads // kv, e), floating(promoted(q, k, v)), scale=scale, **settings)
     return out.reshape(b, s, heads, e)
 
 
 def dropout(x: Array, rate: float) -> Array:
     rate = _checked_rate(rate)
-    return _apply("dropout", [x], x.shape, floating(x.dtype), rate=rate) if rate else x
+    return apply("dropout", [x], x.shape, floating(x.dtype), rate=rate) if rate else x
 
 
 def cross_entropy(logits: Array, labels: Array, *, ignore_index: int = -100, reduction: str = "mean") -> Array:
     """logits[..., classes], labels[...] -> the loss, in float32 or wider. The mean is over the labels not ignored."""
     if not logits.shape or logits.shape[:-1] != labels.shape or labels.dtype.kind not in "iu":
-        raise _misfit("cross_entropy", "logits[..., classes] and integer labels[...]", logits, labels)
+        raise misfit("cross_entropy", "logits[..., classes] and integer labels[...]", logits, labels)
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f"nn.cross_entropy takes the reduction 'mean', 'sum' or 'none', not {reduction!r}.")
     wide = widened(floating(logits.dtype))
     valid = constant(labels) != ignore_index
-    losses = _apply("cross_entropy", [logits, labels], labels.shape, wide, ignore_index=int(ignore_index))
+    losses = apply("cross_entropy", [logits, labels], labels.shape, wide, ignore_index=int(ignore_index))
     losses = np.where(valid, losses, 0)
     if reduction == "none":
         return losses
@@ -216,9 +229,9 @@ def cross_entropy(logits: Array, labels: Array, *, ignore_index: int = -100, red
 
 def _top(function: str, x: Array, k: int, dtype: DType) -> Array:
     if not x.shape or not is_float(x.dtype):
-        raise _misfit(function, "floats x[..., n]", x)
+        raise misfit(function, "floats x[..., n]", x)
     k = whole_number(k, f"The k of nn.{function}", 1, x.shape[-1])
-    return _apply(function, [x], (*x.shape[:-1], k), dtype)
+    return apply(function, [x], (*x.shape[:-1], k), dtype)
 
 
 def top_k(x: Array, k: int) -> Array:
@@ -240,10 +253,10 @@ def experts(x: Array, gates: Array, ids: Array, gate: Array, up: Array, down: Ar
     fits = len(gate.shape) == 3 and gate.shape == up.shape and down.shape == tuple(gate.shape[i] for i in (0, 2, 1))
     fits = fits and x.shape[-1:] == gate.shape[2:] and len(ids.shape) == len(x.shape) and gates.shape == ids.shape
     if not fits or ids.shape[:-1] != x.shape[:-1] or ids.dtype.kind not in "iu":
-        raise _misfit(
+        raise misfit(
             "experts", "x[..., h], gates[..., k], integer ids[..., k] and [e, f, h], [e, f, h], [e, h, f]", *inputs
         )
-    return _apply("experts", inputs, x.shape, floating(promoted(x, gate, up, down)))
+    return apply("experts", inputs, x.shape, floating(promoted(x, gate, up, down)))
 
 
 def relu(x: Array) -> Array:

@@ -144,6 +144,8 @@ class Analysis:
                 summed.add(node.output)
         if graph.trainable and next(iter(graph.outputs.values())).tensor not in summed:
             return Batching("the loss is not a sum over the rows of a batch")
+        if graph.trainable and graph.updates:
+            return Batching(f"{graph.tensors[min(graph.updates)].name} is updated once a step, from the whole batch")
         if not self.batch.factors:
             return Batching("the inputs have no batch of several rows")
         return Batching(None, frozenset(summed), frozenset(shared))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from mesh.errors import InputError
+from mesh.errors import InputError, suggest
 from strategy.factoring import CONSTANT, INPUT, PARAMETER, RESHAPE, TRANSPOSE, Term, factor
-from strategy.graph import Attribute, Attributes, DType, Graph, Shape, is_float
+from strategy.graph import UPDATE, Attribute, Attributes, DType, Graph, Shape, is_float
 
 __all__ = ["GraphBuilder", "Term"]
 
@@ -126,14 +127,30 @@ class GraphBuilder:
         batch_axes: Mapping[str, int],
         sequences: Collection[str] | None = None,
     ) -> Graph:
-        """With `loss`, the first output is one and every float parameter trains. `batch_axes` goes by input name."""
+        """With `loss`, the first output is one and all float parameters but buffers train. `batch_axes` is by name."""
         sequence_axes = {
             name: int(axis == 0)
             for name, axis in batch_axes.items()
             if len(self.inputs[name].shape) >= (3 if is_float(self.inputs[name].dtype) else 2)
             and (sequences is None or name in sequences)
         }
-        return factor(self, outputs, loss, batch_axes, sequence_axes)
+        graph = factor(self, {**outputs, **self._assignments(outputs)}, loss, batch_axes, sequence_axes)
+        return replace(graph, trainable=graph.trainable.difference(graph.updates))
+
+    def _assignments(self, outputs: Mapping[str, Term]) -> dict[str, Term]:
+        assignments, names = {}, dict[Term, str]()
+        for key, new in outputs.items():
+            if not key.startswith(UPDATE):
+                continue
+            if (name := key.removeprefix(UPDATE)) not in self.parameters:
+                raise InputError(f"The output {key!r} names no parameter. {suggest(name, self.parameters)}")
+            old = self.parameters[name]
+            if new.shape != old.shape:
+                raise InputError(f"The output {key!r} must have the parameter's shape {old.shape}, not {new.shape}.")
+            if names.setdefault(old, key) != key:
+                raise InputError(f"The outputs {names[old]!r} and {key!r} update one tied parameter. Keep one.")
+            assignments[key] = self.apply("assign", [old, new], old.shape, old.dtype)
+        return assignments
 
 
 def _same_bits(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:

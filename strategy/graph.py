@@ -27,6 +27,7 @@ Attributes = tuple[tuple[str, Attribute], ...]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
+UPDATE = "update:"  # an output named so, then a parameter, is that frozen parameter's value after a step
 
 
 def is_float(dtype: DType) -> bool:
@@ -133,6 +134,12 @@ class Graph:
     @cached_property
     def weights(self) -> frozenset[int]:
         return frozenset(self.parameters.values())
+
+    @cached_property
+    def updates(self) -> Mapping[int, int]:
+        """For each buffer, the tensor that replaces it after a step. It has the same factors and dtype."""
+        named = ((name.removeprefix(UPDATE), view) for name, view in self.outputs.items() if name.startswith(UPDATE))
+        return {self.parameters[name]: view.tensor for name, view in named}
 
     @cached_property
     def producers(self) -> Mapping[int, int]:

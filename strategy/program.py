@@ -128,7 +128,10 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Accumulate:
-    """Adds to a weight's gradient for this step. An `owned` buffer has no other name, so it can become the sum."""
+    """Adds to a weight's gradient for this step. An `owned` buffer has no other name, so it can become the sum.
+
+    For a weight among the graph's `updates`, the one term is its new value.
+    """
 
     tensor: int
     owned: bool
@@ -185,6 +188,13 @@ class Store:
     tensor: int
 
 
+@dataclass(frozen=True, slots=True)
+class Revise:
+    """Gives a buffer its next shard, which replaces the stored one only if `Optimize` goes on to update the weights."""
+
+    tensor: int
+
+
 TableAction = Collect | Collected | SumRepeats
 Action = (
     TableAction
@@ -200,6 +210,7 @@ Action = (
     | Gradient
     | Optimize
     | Store
+    | Revise
 )
 
 

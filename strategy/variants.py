@@ -9,6 +9,7 @@ import numpy as np
 
 from mesh.errors import InputError, suggest
 from strategy.graph import DType, Graph, Operand, is_float, widened
+from strategy.ops import OPS
 from strategy.tables import table_optimizers
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -40,14 +41,17 @@ def job_variant(
 
 
 def matching_parameters(graph: Graph, globs: str | Iterable[str]) -> frozenset[int]:
-    names = [name for name, tensor in graph.parameters.items() if is_float(graph.tensors[tensor].dtype)]
+    floats = {tensor for tensor in graph.weights.difference(graph.updates) if is_float(graph.tensors[tensor].dtype)}
+    names = [name for name, tensor in graph.parameters.items() if tensor in floats]
     matched: set[int] = set()
     for glob in [globs] if isinstance(globs, str) else globs:
         found = {graph.parameters[name] for name in names if fnmatchcase(name, glob)}
         if not found:
             wider = f"*{glob}*"
             hint = f"Did you mean {wider!r}?" if any(fnmatchcase(name, wider) for name in names) else None
-            raise InputError(f"trainable={glob!r} matches no float parameter. {hint or suggest(glob, names)}")
+            raise InputError(
+                f"trainable={glob!r} matches no float parameter that can train. {hint or suggest(glob, names)}"
+            )
         matched |= found
     if not matched:
         raise InputError("`trainable` is empty. Name some parameters, or ask for a forward-only job.")
@@ -77,10 +81,22 @@ def _in_precision(graph: Graph, dtype: DType) -> Graph:
         deciding = [source for source in sources if any(tensors[source].dims)] or sources
         if node.op == "cross_entropy" or not any(tensors[node.output].dims) or not wide.isdisjoint(deciding):
             wide.add(node.output)
+    wide |= _statistics(graph)
     for index in dependent:
         if is_float(tensors[index].dtype):
             tensors[index] = tensors[index]._replace(dtype=widened(dtype) if index in wide else dtype)
     return replace(graph, tensors=tuple(tensors))
+
+
+def _statistics(graph: Graph) -> set[int]:
+    """Buffers, what serves only to update them, and batch norm's moments. They widen nothing that reads them."""
+    updating = set(graph.updates.values())
+    results = {view.tensor for view in graph.outputs.values()}
+    for node in reversed(graph.nodes):
+        readers = (graph.nodes[read.node].output for read in graph.readers[node.output])
+        if node.output not in results and not OPS[node.op].heavy and updating.issuperset(readers):
+            updating.add(node.output)
+    return {*updating, *graph.updates, *(node.output for node in graph.nodes if node.op == "moments")}
 
 
 def _without_dropout(graph: Graph) -> Graph:

@@ -1,6 +1,6 @@
 """Grouped attention on NumPy, a few heads and a tile of queries at a time: the scores are never stored whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -17,11 +17,20 @@ TILE_SCORES = 1 << 16  # heads are taken together up to this many scores, which 
 Heads = tuple[slice, slice, slice]  # some samples, every position and some heads
 
 
+def mask_and_bias(masks: Sequence[Any]) -> tuple[Any, Any]:
+    by_rank = {mask.ndim: mask for mask in masks if mask is not None}
+    return by_rank.get(2), by_rank.get(5)
+
+
 def attention(
-    q: HostArray, k: HostArray, v: HostArray, seed: HostArray, key_mask: HostArray | None = None, **attributes: Any
+    q: HostArray, k: HostArray, v: HostArray, seed: HostArray, *masks: HostArray | None, **attributes: Any
 ) -> tuple[HostArray, HostArray]:
-    """The output and each query's log-sum-exp, which is -inf for a query that sees no key."""
-    scores = _Scores(q, k, seed, key_mask, **attributes)
+    """The output and each query's log-sum-exp, which is -inf for a query that sees no key.
+
+    `masks` may hold a boolean key mask [b, t], then a float bias [b, kv, g, s, t] in which any length may be 1. A score
+    is scale * q . k, or under the optional attribute `softcap` softcap * tanh(that / softcap), plus the bias.
+    """
+    scores = _Scores(q, k, seed, *mask_and_bias(masks), **attributes)
     batch, length, heads, group, _ = q.shape
     result = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
     statistics = np.empty((batch, heads, group, length), scores.real)
@@ -29,7 +38,7 @@ def attention(
         queries, keys, values = scores.by_head(q[some], scores.scale), scores.by_head(k[some]), scores.by_head(v[some])
         out = np.zeros((*queries.shape[:3], v.shape[-1]), scores.real)
         peak, total = np.zeros((2, *queries.shape[:2], 1, queries.shape[2]), scores.real)
-        for tile, weights, dropout in scores.tiles(some, queries, keys):
+        for tile, weights, dropout, _ in scores.tiles(some, queries, keys):
             peak[..., tile.rows] = _zero_where_blind(weights.max(axis=-2, keepdims=True))
             weights -= peak[..., tile.rows]
             np.exp(weights, out=weights)
@@ -52,24 +61,35 @@ def attention_backward(
     out: HostArray,
     logsumexp: HostArray,
     seed: HostArray,
-    key_mask: HostArray | None = None,
+    *masks: HostArray | None,
+    bias_gradient: bool = False,
     **attributes: Any,
 ) -> tuple[HostArray, ...]:
-    scores = _Scores(q, k, seed, key_mask, **attributes)
+    """dq, dk and dv. With `bias_gradient` also that of the broadcast bias, [b, kv, g, s, t] in q's dtype."""
+    key_mask, bias = mask_and_bias(masks)
+    scores = _Scores(q, k, seed, key_mask, bias, **attributes)
+    dbias = np.zeros((*logsumexp.shape, k.shape[1] * bias_gradient), q.dtype)
     results = tuple(np.zeros(x.shape, x.dtype) for x in (q, k, v))
     for some in scores.head_groups():
         queries = scores.by_head(q[some], scores.scale)
         keys, values, grads, outs, shift = (scores.by_head(x[some]) for x in (k, v, grad, out, _by_query(logsumexp)))
         expected, shift = np.vecdot(grads, outs)[:, :, None], _zero_where_blind(shift).mT
         gradients = dq, dk, dv = [np.zeros(x.shape, scores.real) for x in (queries, keys, values)]
-        for tile, weights, dropout in scores.tiles(some, queries, keys):
+        for tile, weights, dropout, slopes in scores.tiles(some, queries, keys):
             weights -= shift[..., tile.rows]
             np.exp(weights, out=weights)
+            if bias is not None:  # a huge one, as masks have, rounds the row's total out of its log-sum-exp
+                total = weights.sum(axis=-2, keepdims=True)
+                weights /= np.where(total == 0, 1, total)
             dscores = values[:, :, tile.keys] @ grads[:, :, tile.rows].mT
             if dropout is not None:
                 dscores *= dropout
             dscores -= expected[..., tile.rows]
             dscores *= weights
+            if bias_gradient:
+                dbias[scores.place(some, tile)] = dscores.mT
+            if slopes is not None:
+                dscores *= slopes
             if dropout is not None:
                 weights *= dropout
             np.matmul(dscores.mT, keys[:, :, tile.keys], out=dq[:, :, tile.rows])
@@ -78,7 +98,7 @@ def attention_backward(
         dq *= scores.scale
         for result, gradient in zip(results, gradients, strict=True):
             _store(result[some], gradient)
-    return results
+    return (*results, dbias) if bias_gradient else results
 
 
 @dataclass(frozen=True)
@@ -99,6 +119,7 @@ class _Scores:
         k: HostArray,
         seed: HostArray,
         key_mask: HostArray | None,
+        bias: HostArray | None,
         *,
         scale: float,
         causal: bool,
@@ -107,11 +128,15 @@ class _Scores:
         rate: float,
         salt: int,
         spans: Spans,
+        softcap: float = 0.0,
     ) -> None:
         self.real, self.scale = wide(q.dtype), scale
         self._batch, length, self._heads, group, _ = q.shape
         self._row_count, self._key_count = length * group, k.shape[1]
         self._key_bias = None if key_mask is None else self._bias(key_mask)[:, None, :, None]
+        whole = (self._batch, self._heads, group, length, self._key_count)
+        self._score_bias = None if bias is None else np.broadcast_to(bias, whole)
+        self._softcap, self._group = softcap, group
         self._rate, self._random_key = rate, random_key(seed, salt) if rate else 0
         self._row_indices = global_indices(spans).reshape(*q.shape[:-1], 1) if rate else None
         positions = offset + np.arange(length).repeat(group)
@@ -133,13 +158,25 @@ class _Scores:
         rows = _as_rows(x)
         return rows.astype(self.real, copy=False) if scale == 1 else np.multiply(rows, scale, dtype=self.real)
 
+    def place(self, some: Heads, tile: _Tile) -> tuple[Any, ...]:
+        """The index of a tile's [sample, head, row, key] in an array [b, kv, g, s, t]."""
+        positions, members = np.divmod(np.arange(*tile.rows.indices(self._row_count)), self._group)
+        return some[0], some[2], members, positions, tile.keys
+
     def tiles(
         self, some: Heads, queries: HostArray, keys: HostArray
-    ) -> Iterator[tuple[_Tile, HostArray, HostArray | None]]:
-        """Each tile with its scores [sample, head, key, row], and with 0 or 1 / (1 - rate) for each under dropout."""
+    ) -> Iterator[tuple[_Tile, HostArray, HostArray | None, HostArray | None]]:
+        """Each tile, its scores [sample, head, key, row], dropout's 0 or 1 / (1 - rate) and the cap's derivative."""
         first_indices = None if self._row_indices is None else _as_rows(self._row_indices[some]).mT * self._key_count
         for tile in self._tiles:
             scores = keys[:, :, tile.keys] @ queries[:, :, tile.rows].mT
+            slopes = None
+            if self._softcap:
+                np.tanh(scores / self._softcap, out=scores)
+                slopes = 1 - scores * scores
+                scores *= self._softcap
+            if self._score_bias is not None:
+                scores += self._score_bias[self.place(some, tile)].mT.astype(self.real, copy=False)
             for edge, bias in tile.edges:
                 scores[:, :, edge] += bias
             if self._key_bias is not None:
@@ -149,7 +186,7 @@ class _Scores:
                 indices = first_indices[..., tile.rows] + np.arange(tile.keys.start, tile.keys.stop)[:, None]
                 kept = is_kept(self._random_key, indices, drop_threshold(self._rate))
                 dropout = kept * self.real.type(1 / (1 - self._rate))
-            yield tile, scores, dropout
+            yield tile, scores, dropout, slopes
 
     def _tile(self, rows: slice, starts: HostArray, stops: HostArray) -> _Tile:
         """Row i sees the keys from starts[i] up to stops[i], and both rise with i."""

@@ -16,12 +16,14 @@ from planner.cost.links import Numbers
 from planner.cost.prices import attention_seconds, matmul_seconds, streaming_seconds
 from strategy.graph import DType, Graph, widened
 from strategy.ops.experts import ROUTED_STEPS
+from strategy.ops.windows import CONV, CONV_STEPS, CONV_TRANSPOSE
 from strategy.routes import MoveKind
 from strategy.routine import EXCHANGE, Routine, Slot, Step, Value
 from strategy.stack import OURS, AttentionKernel, Stack
 from strategy.storage import OPTIMIZER_MOMENTS
 
 PADDING_PAYS_FROM, _ALIGNED_ELEMENTS = 256, 8  # as in cuda_kernels.gpu.einsum, which is slow to import
+CONV_TILE_ELEMENTS = 1 << 23  # as in cuda_kernels.convolution
 ATTENTION_STEPS = ("attention", "attention_backward")
 _LOSS_STEPS = ("cross_entropy_statistics", "cross_entropy_backward")
 _FUSIBLE_OPS = ("norm", "rotary", "silu_multiply")
@@ -66,6 +68,28 @@ def _copied_bytes(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Number
             pays = np.minimum(np.minimum(shape[1], shape[2]), shape[3]) >= PADDING_PAYS_FROM
             total = total + value_bytes(value, sizes) * (is_odd & pays)
     return total
+
+
+def _conv_lengths(routine: Routine, step: Step, sizes: Sequence[Numbers]) -> list[Numbers]:
+    """Groups, a group's filters, the elements of a filter, the windows of all samples, and those of one row."""
+    groups, filters, *taps = routine.input_dims[1]
+    samples, _, _, down, across = (step.outputs if step.kernel == CONV else step.inputs)[0].dims
+    return [_count(factors, sizes) for factors in (groups, filters, sum(taps, ()), samples + down + across, across)]
+
+
+def _conv_shape(routine: Routine, step: Step, sizes: Sequence[Numbers]) -> list[Numbers]:
+    """Batch, m, n and k of the product that a convolution is."""
+    groups, filters, taps, windows, _ = _conv_lengths(routine, step, sizes)
+    products = {CONV: (filters, windows, taps), CONV_TRANSPOSE: (taps, windows, filters)}
+    return [groups, *products.get(step.kernel, (filters, taps, windows))]
+
+
+def _conv_workspace(routine: Routine, step: Step, sizes: Sequence[Numbers]) -> Numbers:
+    """A tile in the wide type, the copies that its product may make, and one of the weight."""
+    groups, filters, taps, windows, across = _conv_lengths(routine, step, sizes)
+    each = groups * (taps + filters)
+    tile = np.minimum(each * windows, np.maximum(CONV_TILE_ELEMENTS, each * across))
+    return (2 * tile + groups * filters * taps) * widened(step.inputs[0].dtype).itemsize
 
 
 def _attention_work(routine: Routine, step: Step, sizes: Sequence[Numbers]) -> tuple[Numbers, Numbers, Numbers]:
@@ -113,6 +137,8 @@ def step_seconds(
         batch, m, n, k = _product_shape(step, sizes)
         copying = 2 * _copied_bytes(gpu, routine, step, sizes) / (gpu.memory_bandwidth * efficiency_of(gpu).streaming)
         return matmul_seconds(gpu, step.inputs[0].dtype.name, batch, m, n, k) + copying
+    if step.kernel in CONV_STEPS:
+        return matmul_seconds(gpu, step.inputs[0].dtype.name, *_conv_shape(routine, step, sizes))
     read = step.outputs if step.kernel == "embedding" else step.inputs  # a look-up reads only what it gives
     moved = sum(value_bytes(value, sizes) for value in (*read, *step.outputs))
     if step.kernel in ATTENTION_STEPS:
@@ -149,6 +175,8 @@ def step_workspace(routine: Routine, step: Step, sizes: Sequence[Numbers], ranks
 
 def library_workspace(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Numbers]) -> Numbers:
     """What a kernel allocates for itself on this kind of device."""
+    if step.kernel in CONV_STEPS:
+        return _conv_workspace(routine, step, sizes)
     if step.kernel == "einsum":
         return _copied_bytes(gpu, routine, step, sizes)
     if step.kernel == "attention_backward" and gpu.generation != "cpu":  # the queries' gradient is added up in float32
@@ -170,6 +198,8 @@ def useful_flops(routine: Routine) -> float:
     for step in routine.forward + routine.backward:
         if step.kernel == "einsum":
             total += 2 * float(prod(_product_shape(step, sizes)))
+        elif step.kernel in CONV_STEPS:
+            total += 2 * float(prod(_conv_shape(routine, step, sizes)))
         elif step.kernel in ATTENTION_STEPS:
             total += float(_attention_work(routine, step, sizes)[2]) * (1 if step.kernel == "attention" else 2)
         elif step.kernel in ROUTED_STEPS:

@@ -12,7 +12,9 @@ from cuda_kernels.transport import LocalTransport
 from mesh.errors import InputError
 from planner.frontend.arrays import on_device
 from planner.runtime import experts
+from planner.runtime.calls import UnsplitForward
 from planner.runtime.routing import Exchange
+from strategy.builder import GraphBuilder
 from strategy.graph import DType, Shape, widened
 from strategy.ops.elementwise import FUNCTIONS
 
@@ -35,6 +37,16 @@ def run(op: str, inputs: Sequence[Array], shape: Shape, dtype: DType, **attribut
         return _run(backend, op, arrays, shape, dtype, attributes).astype(dtype, copy=False)
 
 
+def _by_routine(
+    backend: Backend, op: str, arrays: list[Array], shape: Shape, dtype: DType, settings: dict[str, Any]
+) -> Array:
+    builder = GraphBuilder(op)
+    terms = [builder.input(str(place), array.shape, array.dtype) for place, array in enumerate(arrays)]
+    graph = builder.build({op: builder.apply(op, terms, shape, dtype, **settings)}, loss=False, batch_axes={})
+    operands = [array.reshape(tensor.factors) for array, tensor in zip(arrays, graph.tensors, strict=False)]
+    return UnsplitForward(graph.analysis.routines[0], backend.kernels)(operands, None, 0).reshape(shape)
+
+
 def _run(backend: Backend, op: str, arrays: list[Array], shape: Shape, dtype: DType, settings: dict[str, Any]) -> Array:
     kernels = backend.kernels
     if op in FUNCTIONS:
@@ -54,6 +66,8 @@ def _run(backend: Backend, op: str, arrays: list[Array], shape: Shape, dtype: DT
         x, *weights = (array.astype(dtype, copy=False) for array in (arrays[0], *arrays[3:]))
         work = experts.forward(backend, Exchange((0,), 0, (0, len(weights[0]))), x, *arrays[1:3], *weights)
         return LocalTransport({0: backend}).run({0: work})[0][0]
+    if op not in ("softmax", "norm", "dropout", "attention"):
+        return _by_routine(backend, op, arrays, shape, dtype, settings)
     values = [array.astype(dtype, copy=False) for array in arrays[:3]]
     if op == "softmax":
         return kernels[op](*values)

@@ -19,7 +19,7 @@ from planner.frontend.dtypes import checked_dtype
 from planner.frontend.lora import add_adapters
 from planner.frontend.trees import flatten, is_torch, map_leaves
 from strategy.builder import GraphBuilder, Term
-from strategy.graph import Graph, Shape, is_float
+from strategy.graph import UPDATE, Graph, Shape, is_float
 from strategy.probing import with_probing
 from strategy.variants import job_variant, matching_parameters
 
@@ -178,7 +178,7 @@ def _outputs(result: Any) -> tuple[dict[str, Term], bool]:
         raise InputError("loss_fn returned no array that depends on its arguments. Return the loss or the outputs.")
     outputs = {name: traced(leaf).term for name, leaf in leaves.items()}
     first = next(iter(outputs))
-    loss = not outputs[first].shape and is_float(outputs[first].dtype)
+    loss = not outputs[first].shape and is_float(outputs[first].dtype) and not first.startswith(UPDATE)
     if loss and not isinstance(result, Mapping):
         outputs = {"loss": outputs.pop(first), **outputs}
     return outputs, loss

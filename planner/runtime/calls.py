@@ -7,9 +7,9 @@ from math import prod
 from typing import Any
 
 from cuda_kernels import Array
-from strategy.layout import Box, extent
-from strategy.program import Call, Place
-from strategy.routine import SALT, Length, LocalShape, Spans, Start, Value
+from strategy.layout import Box, Layout, extent
+from strategy.program import Call, Place, Sharding
+from strategy.routine import EXCHANGE, SALT, Length, LocalShape, Routine, Spans, Start, Value
 
 
 class View:
@@ -56,6 +56,26 @@ class BoundCall:
         if not isinstance(results, tuple):
             results = (results,)
         return [view.stored(array) if view else array for view, array in zip(self._outputs, results, strict=True)]
+
+
+class UnsplitForward:
+    """An op's forward pass on whole tensors, which have an axis for each factor."""
+
+    def __init__(self, routine: Routine, kernels: Mapping[str, Callable[..., Any]]) -> None:
+        whole = Sharding(routine.rule.sizes, Layout.replicated(len(routine.rule.sizes)))
+        self._routine = routine
+        self._calls = [
+            None if step.kernel == EXCHANGE else BoundCall(Call(routine, step, whole), Place((), ()), kernels)
+            for step in routine.forward
+        ]
+
+    def __call__(self, arrays: Sequence[Array], seed: Array, node: int) -> Array:
+        slots = dict(enumerate([*arrays, seed]))
+        for step, call in zip(self._routine.forward, self._calls, strict=True):
+            operands = [slots[value.slot] for value in step.inputs]
+            results = call(operands, node) if call else operands
+            slots.update(zip((value.slot for value in step.outputs), results, strict=True))
+        return slots[self._routine.output]
 
 
 def _local(attribute: object, box: Box, sizes: Sequence[int]) -> object:

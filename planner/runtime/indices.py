@@ -14,11 +14,8 @@ from cuda_kernels import open_backend
 from mesh.errors import InputError
 from planner.runtime.arrays import on_host
 from planner.runtime.assembly import HostArray
-from planner.runtime.calls import BoundCall
+from planner.runtime.calls import UnsplitForward
 from strategy.graph import Graph, Node, is_float
-from strategy.layout import Layout
-from strategy.program import Call, Place, Sharding
-from strategy.routine import EXCHANGE
 
 # For the ops whose second operand is an index: what it is called, and the dimension of the first that it picks from.
 _INDEXED = {"embedding": ("index", 0), "cross_entropy": ("label", -1)}
@@ -30,7 +27,9 @@ class IndexCheck:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._backend = graph, open_backend("cpu")
         known = {*graph.inputs.values(), *graph.constants}
-        known.update(index for index in graph.weights if not is_float(graph.tensors[index].dtype))
+        known.update(
+            index for index in graph.weights.difference(graph.updates) if not is_float(graph.tensors[index].dtype)
+        )
         self._checked: set[int] = set()
         for index, node in enumerate(graph.nodes):
             if node.op in _INDEXED and node.inputs[1].tensor in known:
@@ -38,22 +37,12 @@ class IndexCheck:
             if node.op != "experts" and all(operand.tensor in known for operand in node.inputs):
                 known.add(node.output)
         self._needed = {graph.nodes[index].inputs[1].tensor for index in self._checked}
-        self._calls: dict[int, list[BoundCall | None]] = {}
+        self._calls: dict[int, UnsplitForward] = {}
         for index, node in reversed(list(enumerate(graph.nodes))):
             if node.output in self._needed:
                 self._needed.update(operand.tensor for operand in node.inputs)
-                self._calls[index] = self._bind(index)
+                self._calls[index] = UnsplitForward(graph.analysis.routines[index], self._backend.kernels)
         self._order = sorted({*self._checked, *self._calls})
-
-    def _bind(self, index: int) -> list[BoundCall | None]:
-        routine = self._graph.analysis.routines[index]
-        whole = Sharding(routine.rule.sizes, Layout.replicated(len(routine.rule.sizes)))
-        return [
-            None
-            if step.kernel == EXCHANGE
-            else BoundCall(Call(routine, step, whole), Place((), ()), self._backend.kernels)
-            for step in routine.forward
-        ]
 
     def sources(self, arrays: Mapping[int, Any]) -> dict[int, HostArray]:
         """Host copies of those among the arrays on which some index depends."""
@@ -73,17 +62,8 @@ class IndexCheck:
                 if index in self._checked:
                     self._check(node, values[node.inputs[1].tensor])
                 if index in self._calls:
-                    values[node.output] = self._evaluate(index, values, seed)
-
-    def _evaluate(self, index: int, values: Mapping[int, HostArray], seed: tuple[int, int]) -> HostArray:
-        routine = self._graph.analysis.routines[index]
-        slots = dict(enumerate(values[operand.tensor] for operand in self._graph.nodes[index].inputs))
-        slots[routine.seed] = np.array(seed, np.int64)
-        for step, call in zip(routine.forward, self._calls[index], strict=True):
-            operands = [slots[value.slot] for value in step.inputs]
-            results = call(operands, index) if call else operands
-            slots.update(zip((value.slot for value in step.outputs), results, strict=True))
-        return slots[routine.output]
+                    operands = [values[operand.tensor] for operand in node.inputs]
+                    values[node.output] = self._calls[index](operands, np.array(seed, np.int64), index)
 
     def _check(self, node: Node, ids: HostArray) -> None:
         what, dimension = _INDEXED[node.op]

@@ -161,6 +161,8 @@ class Interpreter:
                 return state.tables[table].sum_repeats(arrays)
             case actions.Store(tensor):
                 state.weights[tensor] = arrays[0]
+            case actions.Revise(tensor):
+                state.revised[tensor] = arrays[0]
             case actions.Output(name) if name in request.outputs and self._reports(name, reads[0], place):
                 request.outputs[name].add(reads[0].sharding.box(place), arrays[0], self._backend)
         return []

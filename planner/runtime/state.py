@@ -67,6 +67,7 @@ class RankState:
         self.masters: dict[int, Array] = {}
         self.moments: dict[int, list[Array]] = {}
         self.gradients: dict[int, Array] = {}
+        self.revised: dict[int, Array] = {}  # the buffers' shards after this step
         self.tables = {
             table: TableShard(graph, table, self.box(table, layouts[table].state), backend, table_settings)
             for table in graph.analysis.tables.keys() & layouts.keys()
@@ -112,6 +113,7 @@ class RankState:
 
     def drop_gradients(self) -> None:
         self.gradients.clear()
+        self.revised.clear()
         for shard in self.tables.values():
             shard.take_collected()
 
@@ -139,6 +141,7 @@ class RankState:
         )
         common = {"decays": [how.weight_decay] * len(tensors), "lr": how.lr, "max_norm": how.max_norm}
         self.updates_begun += 1
+        self.weights.update(self.revised)
         if how.optimizer == "adamw":
             settings = {"beta1": how.betas[0], "beta2": how.betas[1], "eps": how.eps, "step": how.step}
             backend.kernels["adamw"](masters, gradients, first, second, copies, squared_norm, **common, **settings)

@@ -70,6 +70,10 @@ class ChunkLowering(Writer):
                 whole = self.placements.sharding(tensor, Layout.replicated(len(self.graph.tensors[tensor].factors)))
                 derived = tensor in self.analysis.derived
                 self.emit(Output(name), [self._derive(tensor, whole) if derived else self._source(tensor)])
+        for weight, tensor in self.graph.updates.items():
+            if self.graph.trainable and self._hands_over(tensor):
+                new = self.route(tensor, self._source(tensor), self.stored[weight].weight)
+                self.emit(Accumulate(weight, owned=False), [new])
         return self.instructions
 
     def _hands_over(self, tensor: int) -> bool:

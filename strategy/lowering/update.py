@@ -6,7 +6,22 @@ from strategy.lowering.placement import Placements
 from strategy.lowering.tables import lower_table_gradient
 from strategy.lowering.writer import Writer
 from strategy.plan import Plan
-from strategy.program import Buffer, Gradient, Instruction, Optimize, Receive, Send, Store, Tag
+from strategy.program import Buffer, Gradient, Instruction, Optimize, Receive, Revise, Send, Store, Tag
+
+
+def _revise_buffers(writer: Writer, plan: Plan, stage: int, placements: Placements) -> None:
+    """The stage that computed a buffer's new value holds the buffer too, and sends it to the others that do."""
+    graph = plan.graph
+    for weight, new in graph.updates.items():
+        layouts = {index: held[weight].weight for index, held in enumerate(placements.stored) if weight in held}
+        if stage not in layouts:
+            continue
+        source = plan.stage_of_chunk(plan.chunk_of[graph.producers[new]])
+        action = Gradient(weight) if stage == source else Receive(source, layouts[source], Tag(weight, source, stage))
+        shard = writer.make(action, (), placements.sharding(weight, layouts[stage]), graph.tensors[weight].dtype)
+        for peer in sorted(layouts.keys() - {stage}) if stage == source else ():
+            writer.emit(Send(peer, layouts[peer], Tag(weight, stage, peer)), [shard])
+        writer.emit(Revise(weight), [shard])
 
 
 def lower_update(plan: Plan, stage: int, placements: Placements) -> list[Instruction]:
@@ -52,6 +67,8 @@ def lower_update(plan: Plan, stage: int, placements: Placements) -> list[Instruc
         gradients.append(writer.add(terms))
     for table, _ in tables:
         gradients += lower_table_gradient(writer, plan, table, stage, placements)
+
+    _revise_buffers(writer, plan, stage, placements)
 
     regathered = tuple(tensor for tensor in trained if stored[tensor].state != stored[tensor].weight)
     shards = [Buffer(states[tensor], graph.tensors[tensor].dtype) for tensor in regathered]

@@ -92,6 +92,7 @@ def _share_of_larger(m: Any, g: Any, a: Any, b: Any) -> Any:
 FUNCTIONS: dict[str, Elementwise] = {
     "copy": Elementwise(identity, _unchanged, linear=[[0]]),  # also casts and broadcasts
     "stop_gradient": Elementwise(identity),
+    "assign": Elementwise(lambda m, a, b: b),  # the new value b of the buffer a, whose factors it so takes
     "negative": Elementwise(lambda m, a: -a, lambda m, g: -g, linear=[[0]]),
     "add": Elementwise(lambda m, a, b: a + b, _unchanged, _unchanged, linear=[[0, 1]]),
     "subtract": Elementwise(lambda m, a, b: a - b, _unchanged, lambda m, g: -g, linear=[[0, 1]]),

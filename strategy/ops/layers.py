@@ -82,16 +82,18 @@ class Dropout(Op):
 
 
 class Attention(Op):
-    """q[b, s, kv, g, d], k[b, t, kv, d], v[b, t, kv, e] and an optional key mask [b, t] -> [b, s, kv, g, e].
+    """q[b, s, kv, g, d], k[b, t, kv, d], v[b, t, kv, e], then optionally a key mask [b, t] and a bias [b, kv, g, s, t].
 
-    Attributes: `scale`, `causal`, `window` (0 for none) and the dropout `rate`. Splitting s is context parallelism:
-    the keys lack that factor, so they are gathered and their gradients come back partial.
+    Attributes: `scale`, `causal`, `window` (0 for none), the dropout `rate` and optionally `softcap`. The output is
+    [b, s, kv, g, e]. Splitting s is context parallelism: the keys lack that factor, so they are gathered and their
+    gradients come back partial.
     """
 
     heavy = True
 
     def signature(self, attributes: Mapping[str, Any], ranks: Sequence[int], output_rank: int) -> Signature:
-        return Signature(["bskgd", "btkd", "btke", "bt"][: len(ranks)], "bskge", whole="tde", contiguous="s")
+        masks = {(): [], (2,): ["bt"], (5,): ["bkgst"], (2, 5): ["bt", "bkgst"]}[tuple(ranks[3:])]
+        return Signature(["bskgd", "btkd", "btke", *masks], "bskge", whole="tde", contiguous="s")
 
     @staticmethod
     def _settings(emit: Emitter) -> dict[str, Any]:
@@ -109,7 +111,12 @@ class Attention(Op):
     ) -> Mapping[int, Value]:
         out, logsumexp, *qkv = results
         operands = [grad, *qkv, out, logsumexp, emit.seed, *inputs[3:]]
-        return dict(enumerate(emit.call("attention_backward", operands, qkv, **self._settings(emit))))
+        bias, settings = len(inputs) - 1, self._settings(emit)
+        if bias < len(qkv) or bias not in emit.gradients:
+            return dict(enumerate(emit.call("attention_backward", operands, qkv, **settings)))
+        scores = grad._replace(dims=(*logsumexp.dims, inputs[1].dims[1]))
+        *found, scores = emit.call("attention_backward", operands, [*qkv, scores], bias_gradient=True, **settings)
+        return dict(enumerate(found)) | {bias: emit.reduce(scores, emit.gradients[bias])}
 
 
 def _relative_mass(m: Any, local: Any, largest: Any) -> Any:

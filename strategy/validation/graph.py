@@ -10,7 +10,7 @@ import numpy as np
 
 from mesh.checks import refuse_repeats, whole_number
 from mesh.errors import InputError
-from strategy.graph import BFLOAT16, DType, Graph, Operand, Tensor, is_float
+from strategy.graph import BFLOAT16, UPDATE, DType, Graph, Operand, Tensor, is_float
 from strategy.sizing import LENGTH_NAMES, Dependence, lengths_of, sizing_of
 from strategy.validation.nodes import check_node
 
@@ -87,10 +87,24 @@ def _check_loss(graph: Graph) -> None:
     for index in graph.trainable:
         if index not in graph.weights or not is_float(graph.tensors[index].dtype):
             raise InputError(f"Tensor {index} is trainable, but is not a float parameter.")
+    _check_updates(graph)
     name, view = next(iter(graph.outputs.items()))
     loss = graph.tensors[view.tensor]
     if graph.trainable and (loss.factors or not is_float(loss.dtype)):
         raise InputError(f"The first output, {name}, is the loss, so it must be a float scalar.")
+
+
+def _check_updates(graph: Graph) -> None:
+    for name, (tensor, _) in graph.outputs.items():
+        if not name.startswith(UPDATE):
+            continue
+        weight = graph.parameters.get(name.removeprefix(UPDATE))
+        if weight is None or weight in graph.trainable:
+            raise InputError(f"The output {name} must name a frozen parameter.")
+        node, old = graph.nodes[graph.producers[tensor]] if tensor in graph.producers else None, graph.tensors[weight]
+        is_assigned = node and node.op == "assign" and node.inputs[:1] == (Operand(weight, old.axes),)
+        if not is_assigned or graph.tensors[tensor][1:] != old[1:]:
+            raise InputError(f"The output {name} must come from an assign op on that parameter, and have its type.")
 
 
 def check_sizing(graph: Graph) -> None:

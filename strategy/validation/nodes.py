@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from inspect import signature
 from math import isfinite
+from operator import ge
 from typing import Any, NamedTuple
 
 from mesh.errors import InputError, suggest
@@ -15,6 +16,7 @@ from strategy.graph import Graph, Node, Shape
 from strategy.ops import OPS
 from strategy.ops.base import Label
 from strategy.ops.elementwise import Elementwise
+from strategy.ops.windows import window_count
 
 Test = Callable[[Any], bool]
 
@@ -43,6 +45,10 @@ def _axes(value: Any) -> bool:
     return type(value) is tuple and all(map(_count, value))
 
 
+def _pair(least: int) -> Test:
+    return lambda value: _axes(value) and len(value) == 2 and least <= min(value) and max(value) < 2**31
+
+
 def _subscripts(value: Any) -> bool:
     if not isinstance(value, str) or not re.fullmatch(r"\w*,\w*->\w*", value):
         return False
@@ -64,9 +70,11 @@ def _arguments(value: Any) -> bool:
 class _Form(NamedTuple):
     operands: range
     attributes: Mapping[str, Test]
+    optional: frozenset[str] = frozenset()
 
 
 _ONE, _TWO = range(1, 2), range(2, 3)
+_STEPS = {"stride": _pair(1), "padding": _pair(0)}
 _FORMS = {
     "einsum": _Form(_TWO, {"subscripts": _subscripts}),
     **dict.fromkeys(("sum", "max", "min"), _Form(_ONE, {"axes": _axes})),
@@ -78,7 +86,17 @@ _FORMS = {
     "norm": _Form(range(2, 4), {"center": _flag, "eps": _real}),
     "rotary": _Form(range(3, 4), {}),
     "dropout": _Form(_ONE, {"rate": _rate}),
-    "attention": _Form(range(3, 5), {"causal": _flag, "rate": _rate, "scale": _real, "window": _count}),
+    "attention": _Form(
+        range(3, 6),
+        {"causal": _flag, "rate": _rate, "scale": _real, "window": _count, "softcap": _real},
+        frozenset({"softcap"}),
+    ),
+    **dict.fromkeys(("conv", "conv_transpose"), _Form(_TWO, {**_STEPS, "dilation": _pair(1)})),
+    "max_pool": _Form(_ONE, {**_STEPS, "window": _pair(1), "dilation": _pair(1)}),
+    "avg_pool": _Form(_ONE, {**_STEPS, "window": _pair(1), "count_include_pad": _flag, "divisor": _count}),
+    "moments": _Form(_ONE, {}),
+    "batch_norm": _Form(range(3, 5), {"eps": _real, "training": _flag}),
+    "group_norm": _Form(range(2, 4), {"eps": _real}),
     "cross_entropy": _Form(_TWO, {"ignore_index": _integer}),
     **dict.fromkeys(("top_k", "top_values"), _Form(_ONE, {})),
     "experts": _Form(range(6, 7), {}),
@@ -108,7 +126,8 @@ def check_node(graph: Graph, node: Node) -> None:
     if form := _form(node.op):
         if len(node.inputs) not in form.operands:
             raise InputError(f"{node.name} has {len(node.inputs)} operands, which does not suit {node.op}.")
-        if (names := sorted(name for name, _ in node.attributes)) != sorted(form.attributes):
+        names = sorted(name for name, _ in node.attributes)
+        if names != sorted(form.attributes.keys() - form.optional.difference(names)):
             raise InputError(f"{node.name} has the attributes {names}, but {node.op} takes {sorted(form.attributes)}.")
         for name, value in node.attributes:
             if not form.attributes[name](value):
@@ -140,8 +159,26 @@ def _factors_agree(graph: Graph, node: Node) -> bool:
     )
 
 
+def _windows_agree(graph: Graph, node: Node) -> bool:
+    settings: dict[str, Any] = {"window": graph.shape_of(node.inputs[-1])[-2:], "dilation": (1, 1)}
+    settings.update(node.attributes)
+    image, counts = graph.shape_of(node.inputs[0])[-2:], graph.tensors[node.output].shape[-2:]
+    geometry = [settings[name] for name in ("window", "stride", "padding", "dilation")]
+    if node.op == "conv_transpose":  # its output padding may leave room for more windows
+        return all(map(ge, map(window_count, counts, *geometry), image))
+    modes = (False,) if node.op == "conv" else (False, True)
+    return any(tuple(map(window_count, image, *geometry, (mode, mode))) == counts for mode in modes)
+
+
 def _lengths_agree(graph: Graph, node: Node) -> bool:
     """Along the axis that a signature leaves unbound."""
+    if node.op in ("conv", "conv_transpose", "max_pool", "avg_pool"):
+        return _windows_agree(graph, node)
+    if node.op == "moments":
+        samples, _, positions = graph.shape_of(node.inputs[0])
+        return graph.tensors[node.output].shape[0] == 2 and samples * positions > 1
+    if node.op == "batch_norm":
+        return graph.shape_of(node.inputs[1])[0] == 2
     if node.op not in ("slice", "concatenate", "regroup"):
         return True
     settings: dict[str, Any] = dict(node.attributes)

@@ -146,6 +146,43 @@ def operators_without_a_rule():
     return traced(model, normal(w=3), normal(1, x=(5, 3)))
 
 
+@specimen
+def convolutions():
+    def model(p, b):
+        h = nn.conv(b["x"] * p["gain"], p["down"], stride=(2, 1), padding=1, dilation=(1, 2), groups=3)
+        h = nn.group_norm(h, 3, p["scale"], p["shift"])
+        h = nn.conv_transpose(h, p["up"], stride=2, output_padding=(1, 0), groups=3)
+        return np.tanh(0.2 * nn.avg_pool(nn.max_pool(h, 3, 2, 1), 2, ceil_mode=True)).sum()
+
+    params = normal(gain=5, down=(9, 2, 3, 3), scale=9, shift=9, up=(9, 2, 2, 2))
+    return traced(model, params, normal(1, x=(3, 6, 5, 5)))
+
+
+@specimen
+def running_statistics():
+    """Its buffers are read at both ends of the graph, so that several stages hold them."""
+
+    def model(p, b):
+        h, *_ = nn.batch_norm(b["x"] * p["w"], p["gain"], None, p["mean"], p["var"], training=False)
+        h, mean, var = nn.batch_norm(np.tanh(h), p["gain"], p["bias"], p["mean"], p["var"], momentum=0.5)
+        return {"loss": np.tanh(h * p["w"] + p["mean"][:, None]).sum(), "update:mean": mean, "update:var": var}
+
+    params = normal(w=3, gain=5, bias=5, mean=5) | {"var": np.full(5, 2, np.float32)}
+    return traced(model, params, normal(1, x=(3, 5, 3)))
+
+
+@specimen
+def biased_attention():
+    """A trained bias for each head, as in T5, under a soft cap."""
+
+    def model(p, b):
+        q, k = b["q"] * p["w"], b["k"] * p["w"]
+        out = nn.attention(q, k, k, bias=p["bias"], softcap=2.0, key_mask=b["k"][..., 0, 0] > -1, dropout=0.2)
+        return np.tanh(out).sum()
+
+    return traced(model, normal(w=3, bias=(6, 5, 5)), normal(1, q=(3, 5, 6, 3), k=(3, 5, 3, 3)))
+
+
 _GPT2 = {"n_embd": 9, "n_inner": 7, "vocab_size": 11, "embd_pdrop": 0.1, "attn_pdrop": 0.2, "resid_pdrop": 0.1}
 _LLAMA = {"hidden_size": 9, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 6, "intermediate_size": 7}
 _LLAMA |= {"vocab_size": 11, "attention_dropout": 0.2}

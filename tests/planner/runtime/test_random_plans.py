@@ -32,7 +32,7 @@ EMULATED = {"mlp": (1, 2), "gpt2": (2,)}  # the emulator builds each kernel twic
 # With so large an eps, Adam does not amplify the rounding in gradients that are nearly zero.
 SETTINGS = {"lr": 0.05, "eps": 1e-3, "weight_decay": 0.1, "seed": 3}
 WITHOUT_GRADIENT = {"stop_gradient", "floor", "floor_divide", "sign", "equal", "not_equal", "less", "less_equal"}
-WITHOUT_GRADIENT |= {"logical_and", "logical_or", "logical_not"}
+WITHOUT_GRADIENT |= {"logical_and", "logical_or", "logical_not", "assign"}
 
 
 @cache
@@ -165,7 +165,7 @@ def test_every_op_has_a_rule_a_gradient_and_kernels(op):
     assert any(routine.rule.splittable for routine in routines)
     if op in WITHOUT_GRADIENT:
         assert not OPS[op].derivatives
-    elif op != "top_k":  # which gives integers
+    elif op not in ("top_k", "moments"):  # integers, and what batch_norm's gradient covers
         assert any(routine.gradients and is_float(routine.slots[routine.output].dtype) for routine in routines)
     kernels = {step.kernel for routine in routines for step in routine.forward + routine.backward} - {EXCHANGE}
     assert kernels
