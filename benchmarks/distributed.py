@@ -20,7 +20,7 @@ import numpy as np
 import planner
 from benchmarks.timing import Row, print_table
 from cuda_kernels import cuda_device_count
-from cuda_kernels.transport import AllGather, AllReduce, AllToAll, RankWork, ReduceScatter
+from cuda_kernels.transport import AllGather, AllReduce, AllToAll, RankWork, ReduceScatter, Start, Wait
 
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 ELEMENTS, SAMPLES, KILLS = 2**24, 31, 50
@@ -89,6 +89,14 @@ def time_collectives(device: str) -> None:
 
         transport.run({job.rank: work()})
 
+    def wait_after_a_pause(request: Any) -> RankWork[float]:
+        ticket = yield Start((request,))
+        time.sleep(0.5)
+        started = time.perf_counter()
+        yield Wait(ticket)
+        backend.synchronize()
+        return time.perf_counter() - started
+
     with backend.activate():
         data, result = backend.xp.ones(sum(counts), np.float32), backend.xp.ones(sum(counts), np.float32)
         requests = [
@@ -101,6 +109,8 @@ def time_collectives(device: str) -> None:
         for request, raw in zip(requests, raw_calls(job, data, result), strict=True):
             samples = [(seconds(partial(ours, request)), seconds(raw)) for _ in range(SAMPLES)]
             medians[type(request).__name__] = list(map(statistics.median, zip(*samples, strict=True)))
+        waits = [transport.run({job.rank: wait_after_a_pause(requests[0])})[job.rank] for _ in range(5)]
+        medians["AllReduce's wait, 0.5 s after its start"] = [statistics.median(waits), medians["AllReduce"][1]]
     if not job.rank:
         print(json.dumps(medians))
 
@@ -189,7 +199,7 @@ def kills() -> None:
                     assert time.monotonic() - started < 10 * timeout, "A rank outlived its job."
                 times[sent].append(time.monotonic() - started)
             finally:
-                job.terminate()
+                job.kill()
     for sent, seconds in times.items():
         print(f"{sent.name}: {len(seconds)} jobs ended with an error, the slowest after {max(seconds):.2f} s")
 

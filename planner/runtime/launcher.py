@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import struct
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from mesh.checks import MAX_DEVICES, whole_number
 
 # Each has one value for all ranks of a job, and together they tell it from other jobs on its host.
 _JOB_NAMES = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
+_NO_LINK = (KeyError, ValueError, OSError, AttributeError)
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _FIRST_SLURM_PORT, _SLURM_PORTS = 20000, 10000  # below the ports that Linux hands out itself
 
@@ -42,12 +44,22 @@ def job_name(environment: Mapping[str, str] = os.environ) -> str:
     names = [environment.get(name, "") for name in _JOB_NAMES]
     parent = 0 if any(names) else os.getppid()
     # MPICH's launcher made this socket, whatever scripts stand between it and the rank.
-    with (
-        suppress(KeyError, ValueError, OSError, AttributeError),
-        socket.socket(fileno=os.dup(int(environment["PMI_FD"]))) as link,
-    ):
+    with suppress(*_NO_LINK), _launcher_link(environment) as link:
         parent = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
     return hashlib.sha256(repr((names, parent)).encode()).hexdigest()[:16]
+
+
+def claim_cleanup() -> None:
+    """For a rank that is about to fail. MPICH's launcher ends the others only if this one has spoken to it."""
+    if "mpi4py.MPI" not in sys.modules:
+        with suppress(*_NO_LINK), _launcher_link(os.environ) as link:
+            link.settimeout(1)
+            link.sendall(b"cmd=init pmi_version=1 pmi_subversion=1\n")
+            link.recv(1024)
+
+
+def _launcher_link(environment: Mapping[str, str]) -> socket.socket:
+    return socket.socket(fileno=os.dup(int(environment["PMI_FD"])))
 
 
 def _number(environment: Mapping[str, str], name: str, default: int, least: int = 0, most: int = 2**32) -> int:

@@ -14,11 +14,11 @@ from cuda_kernels.transport.mpi import MpiTransport
 from cuda_kernels.transport.nccl import NcclTransport, cupy_cuda
 from cuda_kernels.transport.process import ProcessTransport
 from mesh.errors import InputError
-from mesh.groups import GroupClient, GroupManager
+from mesh.groups import GroupClient, GroupError, GroupManager
 from mesh.groups.client import MAX_TIMEOUT
 from mesh.groups.health import Pulse
 from mesh.groups.watchdog import Watchdog
-from planner.runtime.launcher import Launch
+from planner.runtime.launcher import Launch, claim_cleanup
 from planner.runtime.rendezvous import contact
 
 _INTERRUPTED = 130
@@ -43,11 +43,13 @@ class Membership:
                 self._client = GroupClient(address, token=token, timeout=timeout)
                 self._client.barrier(launch.size, launch.rank)
                 kind = self._client.broadcast("device", launch.size, launch.rank, 0, backend.name.encode()).decode()
-        except BaseException:
+        except GroupError:
             self._stop_serving()
+            claim_cleanup()
             raise
         self._watchdog = Watchdog(self._client, self._current_pulse, self._abort)
         atexit.register(self._leave_at_exit)
+        os.register_at_fork(after_in_child=lambda: atexit.unregister(self._leave_at_exit))
         if kind != backend.name:
             raise InputError(f"Rank 0 runs on {kind}, but rank {launch.rank} on {backend.name}. Give all one device.")
         if cuda:
@@ -107,6 +109,7 @@ class Membership:
             with suppress(OSError):
                 os.write(2, f"meshplan: rank {self._pulse.rank} stops. {reason}\n".encode())
             self._stop_serving()
+            claim_cleanup()
             sys.stdout.flush()
         finally:
             os._exit(self._status)

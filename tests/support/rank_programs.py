@@ -44,6 +44,8 @@ def fail(device, fault, victim):
     is_victim = launch.rank == int(victim)
     if is_victim and fault == "absent":
         return
+    if is_victim and fault == "late":
+        FAULTS["hangs"]()
     trainer = planner.Trainer(plan_by_size(graph, (7, launch.size)), params, device=device, lr=0)
     for step in count():
         trainer.step(batch)

@@ -9,7 +9,7 @@ RAISED = {"left": True, "error": "raised KeyError"}
 def verdict(*states, seconds=0):
     """The verdict on ranks that have been in these states for some seconds. None is a rank that says nothing."""
     health = Health(len(states), 10, now=0)
-    for now in (0, seconds):
+    for now in range(seconds + 1):
         for rank, state in reversed(list(enumerate(states))):
             if state is not None:
                 health.hear(Pulse(rank, len(states), 10, **state), now)

@@ -32,6 +32,11 @@ def test_the_other_ranks_end_and_name_the_victim(fault, victim, message, tmp_pat
     assert [(tmp_path / rank).read_text() for rank in others] == ["1\n", "1\n"]
 
 
+def test_a_rank_that_hangs_before_it_joins_does_not_keep_the_launcher_waiting():
+    done = run([*mpiexec(2), *PROGRAM, "fail", "cpu", "late", 0], 20, MESHPLAN_TIMEOUT=0.2)
+    assert done.returncode and "Rank 0 did not arrive" in done.stderr
+
+
 def test_ctrl_c_leaves_no_process():
     with started([*mpiexec(3), *PROGRAM, "fail", "cpu", "none", 0]) as job:
         ranks = [int(job.stdout.readline()) for _ in range(3)]

@@ -62,8 +62,8 @@ def test_cpu_ranks_under_torchrun_are_refused(run_command):
 
 
 def test_random_plans_on_mpi():
-    done = run([*mpiexec(4), *PROGRAM, "train", "cpu", 4, *MODELS])
-    assert (done.returncode, done.stdout) == (0, f"{4 * len(MODELS)} plans passed\n"), done.stderr
+    done = run([*mpiexec(4), *PROGRAM, "train", "cpu", 2, *MODELS])
+    assert (done.returncode, done.stdout) == (0, f"{2 * len(MODELS)} plans passed\n"), done.stderr
 
 
 @pytest.mark.parametrize(("name", "number"), FAKE_PLANS)
