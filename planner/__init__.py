@@ -9,19 +9,39 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from planner import nn
     from planner.api import estimate, plan
+    from planner.checkpoint.export import export
+    from planner.checkpoint.reading import Checkpoint
     from planner.frontend.models import load, open_model
     from planner.frontend.tracing import Spec, trace
     from planner.runtime.job import join
+    from planner.runtime.schedules import WarmupCosine
     from planner.runtime.tables import TableSettings
     from planner.runtime.trainer import Trainer
 
-__all__ = ["Spec", "TableSettings", "Trainer", "estimate", "join", "load", "nn", "open_model", "plan", "trace"]
+__all__ = [
+    "Checkpoint",
+    "Spec",
+    "TableSettings",
+    "Trainer",
+    "WarmupCosine",
+    "estimate",
+    "export",
+    "join",
+    "load",
+    "nn",
+    "open_model",
+    "plan",
+    "trace",
+]
 
 _MODULES = {
+    "Checkpoint": "checkpoint.reading",
     "Spec": "frontend.tracing",
     "TableSettings": "runtime.tables",
     "Trainer": "runtime.trainer",
+    "WarmupCosine": "runtime.schedules",
     "estimate": "api",
+    "export": "checkpoint.export",
     "join": "runtime.job",
     "load": "frontend.models",
     "open_model": "frontend.models",

@@ -17,13 +17,18 @@ class Status(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     DOES_NOT_FIT = 3
-    # What a shell reports for SIGINT and SIGPIPE.
+    # What a shell reports for SIGINT, SIGPIPE and SIGTERM.
     INTERRUPTED = 130
     PIPE_CLOSED = 141
+    TERMINATED = 143
 
 
 class CommandFailedError(Exception):
     """A run or a check failed, through no fault in the input."""
+
+
+class CommandStoppedError(Exception):
+    """A run was asked to stop, and has saved its state."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,6 +63,8 @@ def _dispatch(argv: Sequence[str] | None) -> Status:
         return _report(error, Status.BAD_INPUT)
     except (CommandFailedError, GroupError) as error:
         return _report(error, Status.FAILED)
+    except CommandStoppedError as error:
+        return _report(error, Status.TERMINATED)
     except MemoryError:
         return _report("this machine ran out of memory.", Status.FAILED)
     return Status.DONE
@@ -67,7 +74,7 @@ def _report(message: object, status: Status) -> Status:
     """Under a launcher the other ranks hear of it, and what all of them would say is said by rank 0 alone."""
     job = sys.modules.get("planner.runtime.job")
     if not job or job.leave(f"failed: {message}", status):
-        print(f"meshplan: {message}", file=sys.stderr)
+        print(f"meshplan: {message}\n", end="", file=sys.stderr)  # one write, or ranks' lines would run together
     return status
 
 

@@ -78,7 +78,7 @@ def open_model(model: str | os.PathLike[str]) -> AnyModel:
     if not is_folder and exists:
         return _read(path.stem, path, NoFiles())
     if (preset := given.lower()) in PRESETS:
-        return Model(preset, read_config(PRESETS[preset]), NoFiles())
+        return Model(preset, read_config(PRESETS[preset]), NoFiles(), PRESETS[preset])
     if is_folder:
         raise InputError(f"The folder {given} has no {CONFIG}. Give the folder that holds the model's own files.")
     if isinstance(model, str) and _HUB_ID.fullmatch(given):
@@ -103,6 +103,6 @@ def _read(name: str, config: Path, files: Files) -> AnyModel:
         if is_other_architecture(values):
             models = _pytorch_models("A model that is not one of the built-in decoders", "torch", "transformers")
             return models.TransformersModel(name, values, files)  # type: ignore[no-any-return]
-        return Model(name, read_config(values), files)
+        return Model(name, read_config(values), files, values)
     except InputError as error:
         raise InputError(f"{config}: {error}") from error

@@ -28,6 +28,7 @@ class Record(NamedTuple):
 
     losses: list[float]
     tensors: dict[str, HostArray]  # the first step's gradients before clipping; forward-only, its outputs
+    first_step: int = 1
 
 
 class Verdict(NamedTuple):
@@ -62,30 +63,37 @@ def reference_plan(plan: Plan) -> Plan:
 
 
 def record(
-    trainer: Trainer, batches: Callable[[int], Any], steps: int, with_tensors: bool = True, progress: str | None = None
+    trainer: Trainer,
+    batches: Callable[[int], Any],
+    steps: int,
+    with_tensors: bool = True,
+    progress: str | None = None,
+    should_stop: Callable[[Trainer], bool] | None = None,
 ) -> Record:
     """Makes the steps, each on `batches(step)`. `progress` is the label of a bar on standard error."""
     is_training = bool(trainer.plan.graph.trainable)
-    losses, tensors = [], {}
+    losses, tensors, first_step = [], {}, trainer.steps + 1
+    if with_tensors:
+        outputs, gradients = trainer.outputs_and_gradients(batches(0))
+        tensors = gradients if is_training else outputs
     interval = 0.1 if sys.stderr and sys.stderr.isatty() else 5  # in a log, each redrawing is a line
     with tqdm(range(steps), desc=progress, unit="step", disable=progress is None, mininterval=interval) as bar:
         for step in bar:
-            batch = batches(step)
-            if with_tensors and not step:
-                outputs, gradients = trainer.outputs_and_gradients(batch)
-                tensors = gradients if is_training else outputs
-            elif not is_training:
-                trainer.forward(batch)
             if is_training:
-                losses.append(trainer.step(batch))
+                losses.append(trainer.step(batches(step)))
                 bar.set_postfix_str(f"loss {losses[-1]:.4f}", refresh=False)
-    return Record(losses, tensors)
+            elif step or not with_tensors:
+                trainer.forward(batches(step))
+            if should_stop and should_stop(trainer):
+                break
+    return Record(losses, tensors, first_step)
 
 
 def compare(graph: Graph, run: Record, reference: Record) -> Verdict:
     kind = "gradient of" if graph.trainable else "output"
     losses = [
-        {f"the loss of step {step + 1}": np.array(x) for step, x in enumerate(one.losses)} for one in (run, reference)
+        {f"the loss of step {step}": np.array(x) for step, x in enumerate(one.losses, one.first_step)}
+        for one in (run, reference)
     ]
     errors = relative_errors(*losses)
     errors |= {f"the {kind} {name}": error for name, error in relative_errors(run.tensors, reference.tensors).items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from math import prod
@@ -35,6 +35,8 @@ class Update:
 
 def read_box(source: Any, tensor: Tensor, box: Box, dtype: DType) -> Array:
     """A box of a tensor's factors, reading from `source` only the range of each dimension that covers it."""
+    if hasattr(source, "read_box"):  # a checkpoint's array, which needs no cover
+        return source.read_box(tensor.dims, box).astype(dtype, copy=False)
     cover = [(0, size) for size in tensor.factors]
     ranges = []
     for dim, axes in zip(tensor.dims, tensor.axes, strict=True):
@@ -98,12 +100,23 @@ class RankState:
     def _load(self, source: Any, index: int, layout: Layout, dtype: DType) -> Array:
         return self._backend.from_host(read_box(source, self._graph.tensors[index], self.box(index, layout), dtype))
 
-    def hand_over(self, tensor: int, assembly: Assembly) -> None:
-        """Adds this rank's shard of a weight, at its most precise, unless another rank has the same."""
+    def restore(self, steps: int, moment: Callable[[int, int], Any]) -> None:
+        """Takes up the optimizer's state after that many steps. `moment(tensor, k)` is the source of each moment."""
+        self.updates_begun = self.updates_gathered = steps
+        for tensor, moments in self.moments.items():
+            for k in range(len(moments)):
+                moments[k] = self._load(moment(tensor, k), tensor, self._layouts[tensor].state, moments[k].dtype)
+
+    def owned(self, tensor: int) -> tuple[Box, list[Array]] | None:
+        """This rank's box of a weight, at its most precise, and then its moments; None if another rank has the same."""
         layouts = self._layouts[tensor]
         layout, shards = (layouts.state, self.masters) if tensor in self.masters else (layouts.weight, self.weights)
-        if self.is_first_replica(layout):
-            assembly.add(self.box(tensor, layout), shards[tensor], self._backend)
+        arrays = [shards[tensor], *self.moments.get(tensor, ())]
+        return (self.box(tensor, layout), arrays) if self.is_first_replica(layout) else None
+
+    def hand_over(self, tensor: int, assembly: Assembly) -> None:
+        if owned := self.owned(tensor):
+            assembly.add(owned[0], owned[1][0], self._backend)
 
     def accumulate(self, tensor: int, term: Array, owned: bool) -> None:
         if tensor in self.gradients:

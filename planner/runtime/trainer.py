@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, replace
 from math import isfinite, sqrt
+from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -13,7 +17,9 @@ import numpy as np
 from cuda_kernels import Backend
 from cuda_kernels.transport import LocalTransport, RankWork, Transport
 from mesh.checks import real_number, whole_number
-from mesh.errors import InputError
+from mesh.errors import InputError, suggest
+from planner.checkpoint.reading import Checkpoint, resume
+from planner.checkpoint.saving import KEPT, saving_to
 from planner.runtime.agreement import require_same_batch, require_same_training
 from planner.runtime.arrays import batch_arrays, parameter_values
 from planner.runtime.assembly import Assembly, HostArray
@@ -23,15 +29,16 @@ from planner.runtime.interpreter import Interpreter, StepRequest
 from planner.runtime.job import Job, join
 from planner.runtime.movement import place_of
 from planner.runtime.overlap import OverlappingInterpreter
+from planner.runtime.schedules import LARGEST, WarmupCosine, checked_lr
 from planner.runtime.state import RankState, Update
 from planner.runtime.tables import TableSettings
-from strategy.graph import Shape
+from strategy.graph import Graph, Shape
 from strategy.lowering import lower
 from strategy.plan import Plan
 from strategy.sizing import resized
 
 CACHED_PROGRAMS = 8
-_LARGEST = 1e30  # of a hyperparameter, which kernels take in float32
+_log = logging.getLogger(__name__)
 
 
 class TrainingError(RuntimeError):
@@ -68,7 +75,7 @@ class Trainer:
         plan: Plan,
         params: Any,
         *,
-        lr: float = 1e-3,
+        lr: float | Callable[[int], float] = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
@@ -83,12 +90,13 @@ class Trainer:
             raise InputError(f"Trainer needs a Plan, not {type(plan).__name__}. Make one with planner.plan.")
         self.plan, self.lr, self.seed = plan, lr, whole_number(seed, "The seed", 0)
         self.steps = 0
+        self.tokens = 0  # trained on so far; rows, for a model without sequences
         self.gradient_norm: float | None = None  # of the last step, before clipping
         self._settings = (
             _checked_betas(betas),
-            real_number(eps, "eps", 1 / _LARGEST, _LARGEST),
-            real_number(weight_decay, "weight_decay", 0, _LARGEST),
-            None if max_norm is None else real_number(max_norm, "max_norm, unless None,", 1 / _LARGEST, float("inf")),
+            real_number(eps, "eps", 1 / LARGEST, LARGEST),
+            real_number(weight_decay, "weight_decay", 0, LARGEST),
+            None if max_norm is None else real_number(max_norm, "max_norm, unless None,", 1 / LARGEST, float("inf")),
         )
         self.table_settings = TableSettings() if table_settings is None else table_settings
         if not isinstance(self.table_settings, TableSettings):
@@ -114,6 +122,18 @@ class Trainer:
         planned = {name: plan.graph.tensors[index].shape for name, index in plan.graph.inputs.items()}
         self._index_weights = self._program_for(planned).index_check.sources(values)
 
+    @classmethod
+    def resume(cls, checkpoint: Checkpoint | str | os.PathLike[str], plan: Plan | None = None, **given: Any) -> Trainer:
+        """Goes on from a checkpoint, under any plan for its model. The plan and the keywords default to the saved."""
+        is_alone = given.get("backends") is not None
+        job = given.pop("job", None) or (Job() if is_alone else join(given.get("device", "auto")))
+        return resume(cls, checkpoint, plan, job, given)
+
+    def save(self, directory: str | os.PathLike[str], *, keep: int | None = KEPT, extra: Any = None) -> Path:
+        """Adds a checkpoint to the directory, then removes all but the newest `keep`. `extra` is any JSON value."""
+        with saving_to(directory, self.job, keep) as saver:
+            return saver.save(self, extra)
+
     def __repr__(self) -> str:
         return f"Trainer({self.plan.graph.name!r}, {len(self.states)} ranks on {self.backend}, {self.steps} steps)"
 
@@ -124,21 +144,33 @@ class Trainer:
 
     @property
     def lr(self) -> float:
-        """The learning rate of the next step. Set it to follow a schedule."""
-        return self._lr
+        """The learning rate of the next step. It is set to a number, or to a function of `steps`."""
+        return checked_lr(self._lr(self.steps)) if callable(self._lr) else self._lr
 
     @lr.setter
-    def lr(self, value: float) -> None:
-        self._lr = checked_lr(value)
+    def lr(self, value: float | Callable[[int], float]) -> None:
+        self._lr = value if callable(value) else checked_lr(value)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords that a checkpoint keeps, as JSON holds them. A schedule of the caller's own becomes None."""
+        named = dict(zip(("betas", "eps", "weight_decay", "max_norm"), self._settings, strict=True))
+        lr = asdict(self._lr) if type(self._lr) is WarmupCosine else None if callable(self._lr) else self._lr
+        return named | {"lr": lr, "seed": self.seed, "table_settings": asdict(self.table_settings)}
+
+    @property
+    def next_batch(self) -> int:
+        """In data that is cut into batches of the planned size, the first that lies past the tokens trained on."""
+        return -(-self.tokens // _tokens_of(self.plan.graph))
 
     def step(self, batch: Any) -> float:
         """One update. Returns the batch's loss before it."""
         graph = self.plan.graph
         if not graph.trainable:
             raise InputError("This plan is forward-only, so it has nothing to train. Call forward(batch).")
-        name = next(iter(graph.outputs))
+        name, started = next(iter(graph.outputs)), monotonic()
         update = Update(self.plan.optimizer, self.steps + 1, self.lr, *self._settings)
-        outputs, _, squared_norm = self._run(batch, [name], (), update)
+        outputs, _, squared_norm, tokens = self._run(batch, [name], (), update)
         loss, self.gradient_norm = float(outputs[name].item()), sqrt(squared_norm)
         if not isfinite(squared_norm):
             raise TrainingError(
@@ -146,6 +178,11 @@ class Trainer:
                 "weights were left as they were. Look for NaN or infinity in the batch, or lower the learning rate."
             )
         self.steps += 1
+        self.tokens += tokens
+        if not self.job.rank:
+            figures = self.steps, loss, update.lr, self.gradient_norm, tokens / (monotonic() - started)
+            unit = "tokens" if graph.sequence_axes else "rows"
+            _log.info("step %d  loss %.4f  lr %.3g  gradient norm %.3g  %.0f %s/s", *figures, unit)
         return loss
 
     def forward(self, batch: Any) -> dict[str, HostArray]:
@@ -161,12 +198,16 @@ class Trainer:
         """What the next step would compute, before clipping. It changes nothing."""
         return self._run(batch, self.plan.graph.outputs, self.plan.graph.trainable, None)[:2]
 
-    def parameters(self) -> dict[str, HostArray]:
-        """A copy of every weight, by dotted name: the master weight where it has one. Tied names share an array."""
-        self._require_intact()
+    def parameters(self, names: Iterable[str] | None = None) -> dict[str, HostArray]:
+        """A copy of the named weights or of all: the master weight where it has one. Tied names share an array."""
+        self.require_intact()
         plan, weights = self.plan, {}
+        known = plan.graph.parameters
+        wanted = [names] if isinstance(names, str) else list(known if names is None else names)
+        if unknown := [str(name) for name in wanted if name not in known]:
+            raise InputError(f"{plan.graph.name} has no weight {unknown[0]!r}. {suggest(unknown[0], known)}")
         with explaining_exhaustion():
-            for index in plan.graph.weights:
+            for index in {known[name] for name in wanted}:
                 weights[index] = Assembly(plan.graph.tensors[index])
                 for rank in next(stage for stage in plan.stages if index in stage.weights).mesh.process_ids:
                     if rank in self.states:
@@ -175,9 +216,9 @@ class Trainer:
 
     def _run(
         self, batch: Any, outputs: Iterable[str], gradients: Iterable[int], update: Update | None
-    ) -> tuple[dict[str, HostArray], dict[str, HostArray], float]:
-        """The named outputs, the gradients of the given weights, and the squared norm of all gradients."""
-        self._require_intact()
+    ) -> tuple[dict[str, HostArray], dict[str, HostArray], float, int]:
+        """The named outputs, the given weights' gradients, the squared norm of all gradients, and the tokens run."""
+        self.require_intact()
         arrays = batch_arrays(self.plan.graph, batch)
         require_same_batch(self.job, arrays, update)
         program = self._program_for({name: tuple(array.shape) for name, array in arrays.items()})
@@ -200,7 +241,7 @@ class Trainer:
                 operand = graph.outputs[name]
                 whole = self.job.add_up(assembly.whole())
                 results[name] = whole.transpose(sum(operand.axes, ())).reshape(graph.shape_of(operand))
-            return results, self._by_name(request.gradients), squared_norm
+            return results, self._by_name(request.gradients), squared_norm, _tokens_of(graph)
 
     def _by_name(self, weights: Mapping[int, Assembly]) -> dict[str, HostArray]:
         graph = self.plan.graph
@@ -217,7 +258,7 @@ class Trainer:
         self._programs.move_to_end(key)
         return self._programs[key]
 
-    def _require_intact(self) -> None:
+    def require_intact(self) -> None:
         if any(state.updates_begun != self.steps for state in self.states.values()):
             raise TrainingError(
                 f"Step {self.steps + 1} was interrupted during its update, so the ranks' weights may disagree. "
@@ -225,14 +266,14 @@ class Trainer:
             )
 
 
+def _tokens_of(graph: Graph) -> int:
+    return graph.batch_size * graph.sequence_length
+
+
 def _idle() -> RankWork[float]:
     """The step of a rank that the plan leaves out."""
     yield from ()
     return 0.0
-
-
-def checked_lr(lr: float) -> float:
-    return real_number(lr, "The learning rate", 0, _LARGEST)
 
 
 def _checked_betas(betas: Any) -> tuple[float, float]:

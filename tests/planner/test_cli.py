@@ -110,7 +110,7 @@ def test_a_run_learns_a_text_and_says_where_it_ran(meshplan):
     losses = dict(re.findall(r"step +(\d+)  loss (\S+)", out))
     assert status == 0 and len(losses) <= 22 and float(losses["50"]) < float(losses["1"]) / 2
     assert "1 rank ran on the CPU, through NumPy. The plan leaves 3 of the cluster's 4 devices idle." in out
-    assert "50/50" in err and "50/50" not in out
+    assert "step 50  loss" in err and "tokens/s" in err and "tokens/s" not in out.partition("step  1")[2]
 
 
 def test_the_seed_decides_a_run(as_json):

@@ -12,7 +12,7 @@ from planner.frontend.huggingface.weights import Checkpoint, LazyTensor
 from strategy.graph import Shape
 
 _FUSED = "gate_up_proj"  # [experts, 2 × inner, width], the gate's rows first
-_MIXTRAL_MATRICES = dict(zip(EXPERT_STACKS, ("w1", "w3", "w2"), strict=True))
+MIXTRAL_MATRICES = dict(zip(EXPERT_STACKS, ("w1", "w3", "w2"), strict=True))
 
 
 def expert_stack(checkpoint: Checkpoint, spellings: Sequence[str], shape: Shape) -> LazyTensor:
@@ -23,7 +23,7 @@ def expert_stack(checkpoint: Checkpoint, spellings: Sequence[str], shape: Shape)
         if f"{module}.{_FUSED}" in checkpoint and stack in EXPERT_STACKS[:2]:
             fused = checkpoint.tensor(f"{module}.{_FUSED}", (count, 2 * inner, width))
             return _rows_from(fused, EXPERT_STACKS.index(stack) * inner, shape)
-        for matrix in (stack, _MIXTRAL_MATRICES[stack]):
+        for matrix in (stack, MIXTRAL_MATRICES[stack]):
             names = [f"{module}.{expert}.{matrix}.weight" for expert in range(count + 1)]
             if names[0] in checkpoint:
                 if (extra := names.pop()) in checkpoint:

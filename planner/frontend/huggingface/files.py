@@ -116,8 +116,8 @@ def read_text(path: Path, most: int) -> str:
     return text
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_JSON_CHARACTERS)
+def read_json(path: Path, most: int = MAX_JSON_CHARACTERS) -> dict[str, Any]:
+    text = read_text(path, most)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

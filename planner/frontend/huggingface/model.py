@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -28,10 +29,11 @@ _LORA_A, _LORA_B = ".lora_A.weight", ".lora_B.weight"
 
 
 class Model:
-    def __init__(self, name: str, config: Config, files: Files) -> None:
+    def __init__(self, name: str, config: Config, files: Files, values: Mapping[str, Any] | None = None) -> None:
         self.name = name
         self.config = config
-        self._files = files
+        self.files = files
+        self.values = values or {}  # what `config` was read from
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
@@ -94,11 +96,11 @@ class Model:
         """A function from a step to its batch: the next rows of the text, or without one seeded random tokens."""
         if text is None:
             return random_batches(graph, self.config.vocabulary, whole_number(seed, "The seed", 0))
-        return text_batches(graph, tokenize(Path(text), self._files, self.config.vocabulary))
+        return text_batches(graph, tokenize(Path(text), self.files, self.config.vocabulary))
 
     @cached_property
     def _checkpoint(self) -> Checkpoint | None:
-        return Checkpoint.find(self._files)
+        return Checkpoint.find(self.files)
 
     def _stored(self, checkpoint: Checkpoint, name: str, shape: Shape) -> LazyTensor:
         names = names_of(self.config)

@@ -1,0 +1,1 @@
+"""Saves a trainer's state, reads it back under any plan, and exports trained decoders."""

@@ -1,0 +1,97 @@
+"""A saved checkpoint, and a trainer that goes on from it."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from mesh.errors import InputError
+from planner.checkpoint.boxes import SavedArray
+from planner.checkpoint.directory import as_folder, complete
+from planner.checkpoint.manifest import MANIFEST, PLAN, difference, read_manifest
+from planner.checkpoint.tensor_file import read_head
+from planner.runtime.agreement import together
+from planner.runtime.hosting import explaining_exhaustion
+from planner.runtime.job import Job
+from planner.runtime.schedules import WarmupCosine
+from planner.runtime.tables import TableSettings
+from strategy.plan import Plan
+
+if TYPE_CHECKING:
+    from planner.runtime.trainer import Trainer
+
+
+class Checkpoint:
+    """The newest checkpoint in a directory, or the one in a `step-` folder. Opening it reads only its manifest."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = as_folder(path)
+        if saved := complete(self.path):
+            self.path = saved[-1]
+        elif not (self.path.name.startswith("step-") or (self.path / MANIFEST).exists()):
+            raise InputError(f"There is no checkpoint in {self.path}. Give a folder that meshplan saved to.")
+        self.manifest = read_manifest(self.path)
+        self.steps, self.tokens, self.extra = self.manifest.steps, self.manifest.tokens, self.manifest.extra
+
+    @classmethod
+    def find(cls, directory: str | os.PathLike[str]) -> Checkpoint | None:
+        """None if nothing was saved there yet. A damaged checkpoint is an error."""
+        folder = as_folder(directory)
+        return cls(folder) if complete(folder) or (folder / MANIFEST).exists() else None
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.path)!r})"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords of the trainer that saved it. `lr` is None if it was a function of the caller's."""
+        saved = self.manifest.settings
+        lr = WarmupCosine(**saved["lr"]) if isinstance(saved["lr"], dict) else saved["lr"]
+        return saved | {"lr": lr, "table_settings": TableSettings(**saved["table_settings"])}
+
+    def plan(self) -> Plan:
+        """The plan that it was saved under."""
+        data = read_head(self.path / PLAN, self.manifest.files[PLAN])
+        try:
+            return Plan.from_proto(data)
+        except InputError as error:
+            raise InputError(f"{self.path / PLAN}: {error}") from error
+
+    def weights(self) -> dict[str, SavedArray]:
+        """By name. They serve as any trainer's `params`, and `np.asarray` reads one."""
+        arrays = [SavedArray(self.path, weight, 0) for weight in self.manifest.weights]
+        return {name: array for array in arrays for name in array.weight.names}
+
+    def require_plan(self, plan: Plan) -> None:
+        """Refuses a plan for another model, other trainable weights or another optimizer."""
+        if not isinstance(plan, Plan):
+            raise InputError(f"Expected a Plan, not {type(plan).__name__}. Make one with planner.plan.")
+        if found := difference(self.manifest, plan):
+            raise InputError(f"The checkpoint {self.path} is for {found}. Give its own job, or use another folder.")
+
+
+def resume(kind: type[Trainer], source: Any, plan: Plan | None, job: Job, given: dict[str, Any]) -> Trainer:
+    def open_checkpoint() -> tuple[Checkpoint, Plan]:
+        checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
+        chosen = checkpoint.plan() if plan is None else plan
+        checkpoint.require_plan(chosen)
+        for name, record in list(checkpoint.manifest.files.items())[job.rank :: job.size]:
+            read_head(checkpoint.path / name, record)
+        return checkpoint, chosen
+
+    def load() -> Trainer:
+        trainer = kind(chosen, checkpoint.weights(), **settings, job=job)
+        trainer.steps, trainer.tokens = checkpoint.steps, checkpoint.tokens
+        saved = {chosen.graph.parameters[weight.names[0]]: weight for weight in checkpoint.manifest.weights}
+        with explaining_exhaustion():
+            for state in trainer.states.values():
+                state.restore(checkpoint.steps, lambda index, k: SavedArray(checkpoint.path, saved[index], 1 + k))
+        return trainer
+
+    checkpoint, chosen = together(job, open_checkpoint)
+    message = "The checkpoint of {} is not that of rank 0. Use a folder that all hosts share."
+    job.require_same({message: repr((checkpoint.steps, checkpoint.manifest.files)).encode()})
+    settings = checkpoint.settings | given
+    if settings["lr"] is None:
+        raise InputError(f"{checkpoint.path} was trained with a schedule of its own, which is code. Give it as lr.")
+    return together(job, load)
