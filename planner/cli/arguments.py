@@ -19,6 +19,7 @@ RECIPE_FLAGS: dict[str, dict[str, Any]] = {
     "schedule": {"choices": ("gpipe", "1f1b", "interleaved", "zero-bubble"), "help": "the pipeline's schedule"},
 }
 PRETRAINED_LR, FRESH_LR = 1e-5, 1e-3
+SAVE_SECONDS = 600
 
 _CLUSTER = "8xh100, 4x8xa100-80gb (nodes x devices), 2x8xh100+2x8xa100-80gb, a TOML file, or local"
 _TABLE_OPTIMIZER = "lazy-adam, ftrl or sparse-adam: gives embedding tables sparse gradients; may be repeated"
@@ -93,13 +94,23 @@ def _add_job(parser: ArgumentParser, recipe_help: str, searches: bool = True, ne
 
 def _add_training(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
-    add("--steps", **_COUNT, required=True, help="how many batches to run")
+    add("--steps", **_COUNT, required=True, help="how many batches to run, counted from the start of training")
     add("--plan", metavar="FILE", help="run this saved plan; --cluster may then be left out")
     add("--text", metavar="FILE", help="UTF-8 text to train on (default: seeded random tokens)")
     add("--check", action="store_true", help="compare the losses and the first gradients with one unsharded rank's")
     add("--lr", type=float, metavar="X", help=f"default: {PRETRAINED_LR:g} from pretrained weights, else {FRESH_LR:g}")
+    add("--warmup-steps", **_COUNT, help="raise the learning rate in a line over the first N steps")
+    add("--decay-steps", **_COUNT, help="after the warm-up, lower it on a cosine that ends at step N")
+    add("--min-lr", type=float, metavar="X", help="where the decay ends (default: 0)")
     add("--timeout", type=float, metavar="N", help="seconds to wait for another rank before failing (default: 600)")
-    add("--seed", **_COUNT, default=0, help="of random weights, random tokens and dropout (default: 0)")
+    add("--seed", **_COUNT, help="of random weights, random tokens and dropout (default: 0)")
+
+    add = parser.add_argument_group("saving").add_argument
+    add("--checkpoint", metavar="DIR", help="resume from there; save at intervals, at the end and on SIGTERM")
+    add("--save-every", **_COUNT, help=f"steps between checkpoints (default: every {SAVE_SECONDS // 60} minutes)")
+    add("--keep", **_COUNT, help="how many checkpoints to keep (default: 2)")
+    add("--export", metavar="DIR", help="write the trained model for transformers, with any adapters merged")
+    add("--export-adapter", metavar="DIR", help="write the LoRA adapters for PEFT")
 
 
 def _add_measuring(calibrate: ArgumentParser, rehearse: ArgumentParser) -> None:

@@ -1,25 +1,34 @@
 """`meshplan run`."""
 
+import logging
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from math import isfinite
 from time import monotonic
 from typing import Any, NamedTuple
+
+from tqdm import tqdm
 
 import planner
 from cuda_kernels import Backend
 from mesh.checks import whole_number
 from mesh.errors import DoesNotFitError, InputError
-from planner.cli import CommandFailedError
+from planner.checkpoint.export import Export
+from planner.checkpoint.manifest import described
+from planner.cli import CommandFailedError, CommandStoppedError
 from planner.cli.arguments import FRESH_LR, PRETRAINED_LR, flag
 from planner.cli.planning import SEARCH_FLAGS, cluster_of, given, graph_of, options_of, print_json, table_optimizer_of
+from planner.cli.resuming import Continuity
 from planner.runtime.agreement import require_matching_size
 from planner.runtime.check import Record, Verdict, compare, record, reference_plan
 from planner.runtime.hosting import deal_ranks, require_room
 from planner.runtime.job import Job, join
-from planner.runtime.trainer import Trainer, TrainingError, checked_lr
+from planner.runtime.schedules import LARGEST, WarmupCosine
+from planner.runtime.trainer import Trainer, TrainingError
+from strategy.graph import FLOAT32
 from strategy.plan import Plan
 from strategy.summary.text import counted, seconds_text
 from strategy.tables import table_optimizers
@@ -28,55 +37,119 @@ _SHOWN_LOSSES = 20
 
 
 def run(arguments: Namespace) -> None:
-    steps, seed = whole_number(arguments.steps, "--steps", 1), whole_number(arguments.seed, "--seed", 0)
-    lr = None if arguments.lr is None else checked_lr(arguments.lr)
+    whole_number(arguments.steps, "--steps", 1)
+    if arguments.forward_only and (flags := given(arguments, "checkpoint", "export", "export_adapter")):
+        raise InputError(f"A forward-only run trains nothing. Leave out {', '.join(map(flag, flags))}.")
     if arguments.plan is None and arguments.cluster is None:
         raise InputError("Give a cluster to plan for with --cluster, or a saved plan with --plan.")
     job = join(arguments.device, arguments.timeout)
+    with ExitStack() as stack:
+        _run(arguments, job, Continuity(arguments, job, stack))
+
+
+def _run(arguments: Namespace, job: Job, continuity: Continuity) -> None:
+    resumed, seed = continuity.resumed, whole_number(arguments.seed or 0, "--seed", 0)
+    _schedule(arguments)  # refuses bad flags before the search
     saved = None if arguments.plan is None else _saved_plan(arguments)
     cluster = saved.cluster if saved else cluster_of(arguments)
     require_matching_size(job, cluster.device_count)
     _print_processes(job)
     model = planner.open_model(arguments.model)
+    continuity.require_model(model)
     graph = graph_of(model, arguments)
     if saved:
         saved.require_graph(graph)
     batches = model.batches(graph, text=arguments.text, seed=seed)
-    plan = saved or job.shared_plan(lambda: planner.plan(graph, cluster, **options_of(arguments)))
+    plan = saved or job.shared_plan(
+        lambda: continuity.earlier_plan(graph, cluster) or planner.plan(graph, cluster, **options_of(arguments))
+    )
+    if resumed:
+        resumed.require_plan(plan)
 
     # Whatever can refuse the run comes before the weights, which may be a long download.
     backends = job.transport.backends if job.transport else deal_ranks(plan, arguments.device)
     require_room(plan, backends)
     reference = _checked_reference(plan, arguments.device) if arguments.check and not job.rank else None
-    params = model.weights(graph, seed)
-    if lr is None:
-        lr = PRETRAINED_LR if model.pretrained else FRESH_LR
+    folders = given(arguments, "export", "export_adapter")
+    exports = [
+        Export(model, list(described(plan).values()), folder, name == "export_adapter", FLOAT32, job)
+        for name, folder in folders.items()
+    ]
+    params = None if resumed else model.weights(graph, seed)
+    if arguments.lr is None:
+        arguments.lr = PRETRAINED_LR if model.pretrained else FRESH_LR
+    settings = {"lr": _schedule(arguments), "seed": seed, "device": arguments.device}
+    steps = max(0, arguments.steps - (resumed.steps if resumed else 0))
     if not job.rank:
         print(plan, end="\n\n", file=sys.stderr if arguments.json else sys.stdout, flush=True)
 
-    def train(one: Plan, among: Job, label: str) -> tuple[Record, float]:
-        trainer, started = Trainer(one, params, lr=lr, seed=seed, device=arguments.device, job=among), monotonic()
+    def start(one: Plan, among: Job) -> Trainer:
+        if resumed:
+            return Trainer.resume(resumed, one, job=among, **settings)
+        return Trainer(one, params, job=among, **settings)
+
+    def train(trainer: Trainer, label: str | None, should_stop: Callable[[Trainer], bool] | None = None) -> Record:
+        first = trainer.next_batch
         try:
-            found = record(trainer, batches, steps, with_tensors=arguments.check, progress=None if job.rank else label)
+            return record(trainer, lambda step: batches(first + step), steps, arguments.check, label, should_stop)
         except TrainingError as error:
             raise CommandFailedError(str(error)) from error
-        return found, monotonic() - started
 
-    found, seconds = train(plan, job, counted(plan.devices.device_count, "rank"))
-    verdict = compare(graph, found, train(reference, Job(), "check")[0]) if reference else None
+    # The check comes first, since the run may prune the checkpoint that both start from.
+    expected = train(start(reference, Job()), "check") if reference else None
+    trainer, started = start(plan, job), monotonic()
+    has_bar = not job.rank and (arguments.forward_only or sys.stderr.isatty())
+    with _showing_log(), continuity.watching(trainer):
+        found = train(trainer, counted(plan.devices.device_count, "rank") if has_bar else None, continuity.should_stop)
+        seconds = monotonic() - started
+    verdict = (
+        compare(graph, found, expected._replace(losses=expected.losses[: len(found.losses)])) if expected else None
+    )
     if arguments.check:
         verdict = Verdict(*job.all_gather(verdict)[0])
     if arguments.json and not job.rank:
         print_json(_as_dict(found, seconds, _Placement.of(plan, job, backends), verdict))
     elif not job.rank:
-        weights = "pretrained" if model.pretrained else "seeded random"
-        _print_losses(found.losses)
-        print(f"Ran {counted(steps, 'step')} in {seconds_text(seconds)}, from {weights} weights.")
+        origin = resumed.path if resumed else "pretrained weights" if model.pretrained else "seeded random weights"
+        _print_losses(found)
+        print(f"Ran {counted(len(found.losses) or steps, 'step')} in {seconds_text(seconds)}, from {origin}.")
         print(_Placement.of(plan, job, backends).describe(plan.cluster.device_count))
     if verdict and not verdict.passed:
         raise CommandFailedError(str(verdict))
     if verdict and not (arguments.json or job.rank):
         print(verdict)
+    if continuity.is_stopped:
+        raise CommandStoppedError(f"stopped by SIGTERM, with step {trainer.steps} saved. Run it again to go on.")
+    for export in exports:
+        try:
+            with _showing_log():
+                export.write_from(trainer)
+        except InputError as error:
+            raise CommandFailedError(str(error)) from error
+
+
+def _schedule(arguments: Namespace) -> WarmupCosine:
+    """Until the model says which default applies, the largest rate stands in for `--lr`."""
+    lr = LARGEST if arguments.lr is None else arguments.lr
+    return WarmupCosine(lr, **given(arguments, "warmup_steps", "decay_steps", "min_lr"))
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), sys.stderr)
+
+
+@contextmanager
+def _showing_log() -> Iterator[None]:
+    logger, handler = logging.getLogger("planner"), _AboveTheBar()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _saved_plan(arguments: Namespace) -> Plan:
@@ -136,11 +209,11 @@ def _print_processes(job: Job) -> None:
         print(f"Processes on {host}: {', '.join(processes)}", file=sys.stderr)
 
 
-def _print_losses(losses: list[float]) -> None:
-    stride = -(-len(losses) // _SHOWN_LOSSES)
-    for step, loss in enumerate(losses, 1):
-        if step in (1, len(losses)) or not step % stride:
-            print(f"step {step:>{len(str(len(losses)))}}  loss {loss:.4f}")
+def _print_losses(found: Record) -> None:
+    stride, last = -(-len(found.losses) // _SHOWN_LOSSES), found.first_step + len(found.losses) - 1
+    for step, loss in enumerate(found.losses, found.first_step):
+        if step in (found.first_step, last) or not step % stride:
+            print(f"step {step:>{len(str(last))}}  loss {loss:.4f}")
 
 
 def _as_dict(found: Record, seconds: float, placement: _Placement, verdict: Verdict | None) -> dict[str, Any]:
@@ -149,6 +222,7 @@ def _as_dict(found: Record, seconds: float, placement: _Placement, verdict: Verd
 
     data = {
         "losses": [number(loss) for loss in found.losses],
+        "first_step": found.first_step,
         **placement._asdict(),
         "seconds": seconds,
     }
