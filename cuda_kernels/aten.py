@@ -16,7 +16,7 @@ from cuda_kernels.dtypes import BFLOAT16, DType
 from mesh.errors import InputError
 
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64")
-_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _DTYPES}
+_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in (*_DTYPES, "complex64", "complex128")}
 _TORCH_DTYPES = {dtype: theirs for theirs, dtype in _NUMPY_DTYPES.items()}
 # Parts of the names of operators that trust their caller to have checked the arguments, or that expose storage.
 _INTERNAL = re.compile(r"\._|backward|batch_norm|cudnn|fbgemm|miopen|mkl|native|quantize|sparse|storage|strided|unsafe")
@@ -37,7 +37,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """It shares the memory of a tensor on the host."""
-    dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach().cpu()
+    dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach().cpu().resolve_conj()
     return np.asarray((tensor.view(torch.int16) if dtype == BFLOAT16 else tensor).numpy()).view(dtype)
 
 

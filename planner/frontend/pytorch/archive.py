@@ -25,7 +25,7 @@ SCHEMA = 8  # the major version of PyTorch's format
 
 Json = Mapping[str, Any]
 _DTYPES = {1: torch.uint8, 2: torch.int8, 3: torch.int16, 4: torch.int32, 5: torch.int64, 6: torch.float16}
-_DTYPES |= {7: torch.float32, 8: torch.float64, 12: torch.bool, 13: torch.bfloat16}
+_DTYPES |= {7: torch.float32, 8: torch.float64, 10: torch.complex64, 12: torch.bool, 13: torch.bfloat16}
 _CONFIGS = {"data/weights": "model_weights_config.json", "data/constants": "model_constants_config.json"}
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[\w =,]*\)")
 
@@ -102,7 +102,7 @@ class Archive:
                 program.parameters[name] = specs.setdefault(json.dumps(entry), Spec(meta.shape, meta.dtype))
                 if kind == "buffer":
                     program.buffers.add(name)
-                    transient.update([] if fields["persistent"] else [name])
+                    transient.update([] if fields["persistent"] and meta.dtype.kind != "c" else [name])
                 elif not (entry["tensor_meta"] or {}).get("requires_grad", True):
                     program.frozen.add(name)
         for symbol, bounds in model["range_constraints"].items():
@@ -147,7 +147,7 @@ def _dim(size: Json) -> int | str:
 
 def _meta(tensor: Json) -> Any:
     if tensor["dtype"] not in _DTYPES:
-        raise InputError("it has a tensor of a complex, 8-bit float or wide unsigned type, which is not supported.")
+        raise InputError("it has a tensor of an 8-bit float or wide unsigned type, which is not supported.")
     shape, strides = (tuple(map(_size, tensor[key])) for key in ("sizes", "strides"))
     if None in shape:
         return Meta(None, _DTYPES[tensor["dtype"]])

@@ -25,30 +25,14 @@ def _unrepeated(x: Any) -> Any:
     return x
 
 
-def _unfused(q: Any, k: Any, v: Any, *, scale: Any, dropout: float, causal: bool, **more: Any) -> Any:
-    k, v = (one if one.shape[1] == q.shape[1] else one.repeat(q.shape[1] // one.shape[1], 1) for one in (k, v))
-    scores = np.einsum("bhsd,bhtd->bhst", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if cap := more.get("softcap"):
-        scores = np.tanh(scores / cap) * cap
-    scores = scores + more.get("bias", 0)
-    if causal:
-        rows, columns = nn.constant(np.arange(q.shape[2]))[:, None], nn.constant(np.arange(k.shape[2]))
-        scores = np.where((columns <= rows) & (columns > rows - more.get("window", 2**40)), scores, -1e30)
-    if "key_mask" in more:
-        scores = np.where(more["key_mask"][:, None, None], scores, -1e30)
-    return np.einsum("bhst,bhte->bhse", nn.dropout(nn.softmax(scores), dropout), v)
-
-
 def attend(q: Any, k: Any, v: Any, mask: Mask, **options: Any) -> Any:
     fewer = _unrepeated(k), _unrepeated(v)
     if fewer[0].shape[1] == fewer[1].shape[1]:
         k, v = fewer
     masking, bias = mask.options(len(q))
-    if bias is not None:
-        options["bias"] = bias
-    if "bias" in options or "softcap" in options:
-        return _unfused(q, k, v, **masking, **options)
-    return nn.attention(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), **masking, **options).swapaxes(1, 2)
+    return nn.attention(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), bias=bias, **masking, **options).swapaxes(
+        1, 2
+    )
 
 
 def scaled_dot_product_attention(

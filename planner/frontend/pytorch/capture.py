@@ -16,6 +16,7 @@ from planner.frontend.pytorch.program import (
     in_schema_order,
     is_contiguous,
     model_line,
+    operator_named,
 )
 
 # Regions whose calls are spliced in: the position of the subgraph among the arguments.
@@ -73,6 +74,8 @@ def append(program: Program, target: str, args: Sequence[Any], kwargs: Any, resu
     """Adds a call under a fresh name, and returns what stands for its result."""
     if target == GETITEM and isinstance(args[0], list):  # the results of a region
         return args[0][args[1]]
+    if (operator := operator_named(target)) and torch.Tag.inplace_view in operator.tags:
+        target = target.replace("_.", ".")  # such as `unsqueeze_`: later calls read its result, and no value changes
     name = f"%{len(program.calls)}"
     program.add(Call(name, target, *in_schema_order(target, args, kwargs), result, origin))
     return Ref(name)

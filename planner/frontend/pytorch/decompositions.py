@@ -12,10 +12,9 @@ from cuda_kernels.aten import torch_dtype
 from planner.frontend.arrays import TracedArray
 from planner.frontend.pytorch import aten
 from planner.frontend.pytorch.capture import add_calls, meta_of
+from planner.frontend.pytorch.opaque import RECURRENT
 from planner.frontend.pytorch.program import GETITEM, Call, Origin, Program, Ref, operator_named
-from planner.frontend.pytorch.views import family, out_of_place
-
-_MOST_CALLS = 2000  # a longer one, such as a recurrence over a long sequence, would swamp the search
+from planner.frontend.pytorch.views import family, out_of_place, written_values
 
 
 def _frozen(argument: Any, arrays: list[TracedArray]) -> Any:
@@ -41,7 +40,11 @@ def decomposed(call: Call, args: list[Any], kwargs: dict[str, Any]) -> tuple[Pro
 @cache
 def _decompositions() -> dict[Any, Any]:
     available = {**decomposition_table, **core_aten_decompositions()}
-    return {operator: one for operator, one in available.items() if aten.entry_for(str(operator)) is None}
+    return {
+        operator: one
+        for operator, one in available.items()
+        if not aten.entry_for(out_of_place(str(operator)) or str(operator))
+    }
 
 
 @lru_cache(maxsize=1024)
@@ -57,7 +60,7 @@ def _program(target: str, args: Any, kwargs: Any, operands: Sequence[Any], _: st
         result = operator_named(target)(*thawed(args), **{name: thawed(one) for name, one in kwargs})
         return list(result) if isinstance(result, list | tuple) else [result]
 
-    if not target.startswith("aten."):
+    if not target.startswith("aten.") or family(target) in RECURRENT:
         return None
     try:
         with torch._subclasses.fake_tensor.FakeTensorMode():
@@ -69,6 +72,7 @@ def _program(target: str, args: Any, kwargs: Any, operands: Sequence[Any], _: st
     program = Program(metas={str(place): meta_of(tensor) for place, tensor in enumerate(tensors)})
     results = add_calls(program, module, [Ref(name) for name in program.metas], Origin())
     program.outputs = {str(place): result for place, result in enumerate(results)}
+    if any(name.isdigit() for name in written_values(program)):  # it changes an operand
+        return None
     targets = {out_of_place(call.target) or call.target for call in program.calls} - {GETITEM}
-    covered = all(aten.entry_for(one) and family(one) != family(target) for one in targets)
-    return program if covered and len(program.calls) <= _MOST_CALLS else None
+    return program if all(aten.entry_for(one) and family(one) != family(target) for one in targets) else None

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from inspect import Parameter, signature
 from io import StringIO
 from traceback import format_tb, walk_tb
@@ -21,6 +21,7 @@ from planner.frontend.arrays import Spec
 from planner.frontend.pytorch import experts
 from planner.frontend.pytorch.buffers import buffer_value
 from planner.frontend.pytorch.capture import add_calls, meta_of
+from planner.frontend.pytorch.gradients import refusing_custom_gradients
 from planner.frontend.pytorch.program import Origin, Program, Ref, model_line
 from planner.frontend.pytorch.views import with_constant_tables
 from planner.frontend.trees import flatten, map_leaves
@@ -106,16 +107,18 @@ def export(model: torch.nn.Module, batch: Mapping[str, Any], loss_fn: LossFuncti
     """With `evaluate`, the module is exported in evaluation mode. It is left as it was."""
     step, examples = _Step(model, batch, loss_fn), tensors_of(batch)
     program = _stored_tensors(model)
+    persistent = _persistent_buffers(model)
     tables = {
         name: to_numpy(value).copy()
-        for name in program.buffers - _persistent_buffers(model)
-        if (value := buffer_value(model, name)) is not None
+        for name in program.buffers
+        if (name not in persistent or program.parameters[name].dtype.kind == "c")
+        and (value := buffer_value(model, name)) is not None
     }
     device = next((one.device for one in (*model.parameters(), *model.buffers()) if not one.is_meta), "cpu")
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     with fake:
         tensors = [torch.empty(one.shape, dtype=one.dtype, device=device) for one in examples.values()]
-    with _prepared(model, fake, device, evaluate):
+    with nullcontext() if evaluate else refusing_custom_gradients(model), _prepared(model, fake, device, evaluate):
         exported = _export(step, tensors)
     _read(program, exported, list(examples), step.output_names())
     return with_constant_tables(program, tables)
@@ -183,8 +186,6 @@ def _export(step: _Step, tensors: list[torch.Tensor]) -> ExportedProgram:
     except Exception:  # the model's own code, which may fail in any way on a symbolic size
         try:
             return _quietly_export(step, tensors, None)
-        except InputError:
-            raise
         except Exception as error:
             raise _explained(step.model, error) from error
 
@@ -205,6 +206,8 @@ def _explained(model: torch.nn.Module, error: Exception) -> InputError:
     owners = [id(frame.f_locals.get("self")) for frame, _ in walk_tb(error.__traceback__)]
     path = next((paths[owner] for owner in reversed(owners) if owner in paths), "")
     origin = Origin(path, model_line("".join(format_tb(error.__traceback__))))
+    if isinstance(error, InputError):
+        return InputError(f"{origin}: {error}") if origin.line else error
     if "DataDependent" in type(error).__name__:
         return InputError(
             f"{origin}: the code branches on a tensor's values, or takes a size from them, which cannot be exported. "
@@ -236,7 +239,7 @@ def _read(program: Program, exported: ExportedProgram, inputs: list[str], output
                 )
             program.constants[node.name] = to_numpy(constant).copy()
     program.guards.ranges = {
-        str(symbol): (int(bounds.lower), float(bounds.upper)) for symbol, bounds in exported.range_constraints.items()
+        str(symbol): (float(bounds.lower), float(bounds.upper)) for symbol, bounds in exported.range_constraints.items()
     }
     program.guards.conditions = list(exported._guards_code)
     results = add_calls(program, exported.graph_module, [Ref(node.name) for node in nodes], Origin(), _ROOT)

@@ -78,7 +78,9 @@ class Guards:
                 low, high = self.ranges.get(str(dim), (1, math.inf))
                 # Export reasons as if every size were at least 2, and PyTorch runs its result on 1 as well.
                 if size > high or (size < low and low > 2):
-                    raise InputError(f"the export holds only for sizes from {low} to {high}")
+                    raise InputError(
+                        f"the export holds only for sizes from {low:.0f}{f' to {high:.0f}' * (high < math.inf)}"
+                    )
         for condition in self.conditions:
             try:
                 holds = _evaluate(ast.parse(condition, mode="eval").body, shapes)

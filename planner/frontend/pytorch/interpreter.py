@@ -9,17 +9,17 @@ import numpy as np
 from mesh.errors import InputError
 from planner import nn
 from planner.frontend.arrays import TracedArray, builder, traced
-from planner.frontend.pytorch import aten
+from planner.frontend.pytorch import aten, complex_numbers
 from planner.frontend.pytorch.aten.table import Updating, largest_float
+from planner.frontend.pytorch.complex_numbers import Complex
 from planner.frontend.pytorch.decompositions import decomposed
 from planner.frontend.pytorch.guards import SIZE_FUNCTIONS
 from planner.frontend.pytorch.opaque import Rules, opaque_call
 from planner.frontend.pytorch.patterns import fused
 from planner.frontend.pytorch.program import GETITEM, Call, Meta, Program, Ref, operator_named
-from planner.frontend.pytorch.views import family, is_view, out_of_place, written_through
+from planner.frontend.pytorch.views import family, is_view, needed_calls, out_of_place, written_through
 from strategy.graph import BFLOAT16, FLOAT32
 
-_CHECKS = ("_assert_async", "_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 # Masks add the lowest float32. In a bfloat16 job that would become infinite, and a query without keys would give NaN.
 _LOWEST, _LOWEST_NARROW = -largest_float(FLOAT32), -largest_float(BFLOAT16)
 
@@ -47,16 +47,16 @@ class Interpreter:
         for name, value in values.items():
             self._variables[name] = shared.setdefault(id(value), _Variable(value))
 
-    def run(self, wanted: Sequence[Ref]) -> list[Any]:
-        for call in self._program.calls:
-            if family(call.target) not in _CHECKS:
-                builder().scope = call.origin.module
-                try:
-                    self._step(call)
-                except InputError as error:
-                    raise InputError(f"{call.origin}: {error}") from error
-        builder().scope = ""
-        return self._resolved(list(wanted))  # type: ignore[no-any-return]
+    def run(self, wanted: Sequence[Ref], within: Call | None = None) -> list[Any]:
+        """`within` is the call of which the program is a decomposition."""
+        for call in needed_calls(self._program, wanted):
+            call = call._replace(origin=within.origin) if within else call
+            builder().scope = call.origin.module
+            try:
+                self._step(call)
+            except InputError as error:
+                raise error if within else InputError(f"{call.origin}: {error}") from None
+        return list(self._resolved(wanted))
 
     def changed(self, name: str) -> Any:
         """The last value of one that the program has overwritten, else None."""
@@ -72,8 +72,7 @@ class Interpreter:
             value = value.result
         if functional:
             self._variables[call.name] = variable = self._variables[call.args[0].name]
-            if value.term is not self._read(variable).term:
-                self._write(variable, value)
+            self._write(variable, value)
         elif is_view(call, self._program):
             memory = self._variables[call.args[0].name].memory
             self._variables[call.name] = _Variable(value, memory, memory.writes, call)
@@ -100,6 +99,8 @@ class Interpreter:
             value = self._read(self._variables[argument.name])
             if type(value) is np.ndarray and value.dtype == np.float32 and value.size == 1 and value == _LOWEST:
                 value = np.full_like(value, _LOWEST_NARROW)
+            if type(value) is np.ndarray and value.dtype.kind == "c":
+                return Complex(traced(value.real), traced(value.imag))
             return traced(value) if type(value) is np.ndarray and value.size else value
         return [self._resolved(one) for one in argument] if isinstance(argument, list | tuple) else argument
 
@@ -115,6 +116,10 @@ class Interpreter:
                 f"{call.target} gives a shape that depends on values, which cannot be planned. "
                 "Keep the shape, and mask with torch.where."
             )
+        if family(call.target) in ("item", "_local_scalar_dense", "is_nonzero", "equal"):
+            raise InputError("a tensor's value becomes a Python number, which cannot be planned. Keep it a tensor.")
+        if any(type(one) is Complex for one in args) or any(meta.dtype.kind == "c" for meta in metas):
+            return complex_numbers.apply(call.target, args, kwargs, metas[0].dtype)
         if isinstance(call.result, Meta) and 0 in metas[0].shape:
             return np.empty(metas[0].shape, metas[0].dtype)
         return self._finished(self._apply(call, args, kwargs, metas), call.result, call.origin.no_grad)
@@ -129,15 +134,9 @@ class Interpreter:
                 raise InputError(f"{call.target} cannot be traced. Write it with ordinary tensor operations.")
             if found := decomposed(call, args, kwargs):
                 program, values = found
-                results = Interpreter(program, values, self._rules)._run_within(call)
+                results = Interpreter(program, values, self._rules).run(list(program.outputs.values()), call)
                 return results if isinstance(call.result, list) else results[0]
         return opaque_call(call, args, kwargs, rule, self._rules.trusted)
-
-    def _run_within(self, outer: Call) -> list[Any]:
-        for call in self._program.calls:
-            if family(call.target) not in _CHECKS:
-                self._step(call._replace(origin=outer.origin))
-        return self._resolved(list(self._program.outputs.values()))  # type: ignore[no-any-return]
 
     def _finished(self, value: Any, meta: Any, no_grad: bool) -> Any:
         if isinstance(value, Updating):

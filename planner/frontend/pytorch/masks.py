@@ -88,10 +88,11 @@ class Mask:
         if of_keys := [one for one in self.visible if one.shape[1:3] == (1, 1)]:
             seen = reduce(np.logical_and, of_keys)
             options["key_mask"] = np.broadcast_to(seen.reshape(len(seen), -1), (batch, self.keys))
-        biases = list(self.biases)
+        bias = reduce(np.add, self.biases) if self.biases else None
         if others:
-            biases.append(np.where(reduce(np.logical_and, others), np.float32(0), np.float32(-inf)))
-        return options, reduce(np.add, biases) if biases else None
+            seen = reduce(np.logical_and, others)
+            bias = seen if bias is None else np.where(seen, bias, -inf)
+        return options, bias
 
 
 def _source(term: Term) -> Term:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from planner.frontend.pytorch.guards import Guards
 from strategy.graph import DType, Shape
 
 GETITEM = "getitem"
+_OURS = str(Path(__file__).parent)
 # They say where or how a result is stored. Its dtype is in the call's `result`.
 _STORAGE_OPTIONS = ("device", "layout", "memory_format", "non_blocking", "pin_memory")
 
@@ -83,7 +85,7 @@ class Program:
             key
             for value, key in self.inputs.items()
             if len(dims := self.guards.dims[value]) > 1
-            and (not self.metas[value].torch_dtype.is_floating_point or isinstance(dims[1], str))
+            and (isinstance(dims[1], str) or (len(dims) == 2 and not self.metas[value].torch_dtype.is_floating_point))
         ]
 
     def add(self, call: Call) -> None:
@@ -142,6 +144,6 @@ def model_line(stack_trace: str) -> str:
     """The innermost line of a formatted traceback that is not PyTorch's own, or else the innermost."""
     lines = [line.split('"') for line in stack_trace.splitlines() if line.lstrip().startswith('File "')]
     places = [f"{parts[1]}:{parts[2].split(',')[1].split()[-1]}" for parts in lines if ", line " in parts[-1]]
-    places = [place for place in places if "/frontend/pytorch/" not in place.replace("\\", "/")]
-    outside = [place for place in places if "/torch/" not in place.replace("\\", "/") and not place.startswith("<")]
+    places = [place for place in places if not place.startswith(_OURS)]
+    outside = [place for place in places if "/torch/" not in place.replace("\\", "/") and place[0] != "<"]
     return (outside or places or [""])[-1]

@@ -1,6 +1,6 @@
 """Which calls share or change memory, and how a change to a view reaches the tensor that it shows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from planner.frontend.pytorch.program import GETITEM, Call, Meta, Program, Ref, 
 
 _COPY_IF_NEEDED = ("contiguous", "flatten", "ravel", "reshape", "reshape_as", "to", "type_as")
 _RESHAPES = (*_COPY_IF_NEEDED, "alias", "detach", "squeeze", "unflatten", "unsqueeze", "view", "view_as")
-RUNNING_STATISTICS = ("batch_norm", "instance_norm")  # their schemas do not say that they change arguments 3 and 4
+_BATCH_NORM = "batch_norm"  # its schema does not say that it changes the running statistics
 
 
 def family(target: str) -> str:
@@ -48,12 +48,12 @@ def is_view(call: Call, program: Program) -> bool:
     return _returns_alias(call.target)
 
 
-def _written_values(program: Program) -> set[str]:
+def written_values(program: Program) -> set[str]:
     """The values whose memory some call changes."""
     bases: dict[str, str] = {}
     written: set[str] = set()
     for call in program.calls:
-        changed = call.args[3:5] if family(call.target) in RUNNING_STATISTICS else ()
+        changed = call.args[3:5] if family(call.target) == _BATCH_NORM and call.args[5] else ()
         changed = call.args[:1] if out_of_place(call.target) else changed
         written.update(bases.get(one.name, one.name) for one in changed if isinstance(one, Ref))
         if is_view(call, program) and isinstance(call.args[0], Ref):
@@ -61,9 +61,28 @@ def _written_values(program: Program) -> set[str]:
     return written
 
 
+def needed_calls(program: Program, wanted: Iterable[Ref]) -> list[Call]:
+    """Those that the wanted values depend on, and those that change memory. Assertions are neither."""
+    needed, calls = {one.name for one in wanted}, []
+    for call in reversed(program.calls):
+        operator = operator_named(call.target)
+        if call.name in needed or family(call.target) == _BATCH_NORM or (operator and operator._schema.is_mutable):
+            needed.update(_references([*call.args, *call.kwargs.values()]))
+            calls.append(call)
+    return calls[::-1]
+
+
+def _references(arguments: Iterable[Any]) -> Iterator[str]:
+    for argument in arguments:
+        if type(argument) is Ref:
+            yield argument.name
+        elif isinstance(argument, list | tuple):
+            yield from _references(argument)
+
+
 def with_constant_tables(program: Program, tables: Mapping[str, np.ndarray[Any, Any]]) -> Program:
     """Makes constants of these buffers, unless they change. A table made from a parameter would tie layers together."""
-    written = {program.stored.get(value) for value in _written_values(program)}
+    written = {program.stored.get(value) for value in written_values(program)}
     for value, name in list(program.stored.items()):
         if name in tables and name not in written:
             program.constants[value] = tables[name]

@@ -56,8 +56,8 @@ def _gather(x: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
     for axis, size in enumerate(index.shape):
         if axis != dim and size < x.shape[axis]:
             x = along(x, axis, slice(size))
-    if np.prod(x.shape) == x.shape[dim] and known(x.term) is not None:
-        return x.ravel()[index]
+    if (row := unbroadcast(x)).size == x.shape[dim] and known(row.term) is not None:
+        return row.ravel()[index]
     few = unbroadcast(index)
     return np.take_along_axis(x, few, dim) if few.shape[dim] == index.shape[dim] else np.take_along_axis(x, index, dim)
 

@@ -123,7 +123,7 @@ register(
             "rsub": lambda a, b, scale=1, *, alpha=1: b - _times(a, scale * alpha),
             "mul": lambda a, b: _times(a, b) if type(b) is float else a * b,
             "div true_divide": _divide,
-            "floor_divide __floordiv__": lambda a, b: a // b,
+            "floor_divide": lambda a, b: a // b,
             "remainder": lambda a, b: a % b,
             "fmod": lambda a, b: a - nn.stop_gradient(_truncated_quotient(a, b)) * b,
             "pow": lambda a, b: np.square(a) if type(b) in (int, float) and b == 2 else a**b,

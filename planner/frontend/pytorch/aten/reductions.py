@@ -49,6 +49,11 @@ def _spread(function: Entry) -> dict[str, Entry]:
     }
 
 
+def _variance_and_mean(x: Any, dims: Axes, *, correction: float | None = None, keepdim: bool = False) -> list[Any]:
+    variance = x.var(_axes(x, dims), ddof=1 if correction is None else correction, keepdims=keepdim)
+    return [variance, x.mean(_axes(x, dims), keepdims=keepdim)]
+
+
 def _vector_norm(x: Any, order: float, dims: Axes, keepdim: bool, *, dtype: DType) -> Any:
     x, axes = cast(x, dtype), _axes(x, dims)
     if order == 2:
@@ -102,6 +107,8 @@ register(
         "min.dim": _with_indices(np.argmin),
         **_spread(np.var),
         **_spread(np.std),
+        "var_mean.correction": _variance_and_mean,
+        "var_mean.dim": lambda x, dims, ddof, keepdim: _variance_and_mean(x, dims, correction=ddof, keepdim=keepdim),
         "linalg_vector_norm": _vector_norm,
         "topk": _top_k,
         "cumsum": lambda x, dim, *, dtype: np.cumsum(x, dim, dtype) if x.ndim else x,

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from mesh.errors import InputError
 from planner.frontend.arrays import TracedArray, traced
 from planner.frontend.dtypes import scalar_dtype
 from planner.frontend.pytorch.aten.table import cast, register
@@ -97,16 +96,10 @@ def _unfold(x: Any, dim: int, size: int, step: int) -> Any:
     return np.moveaxis(np.take(x, windows, dim), dim % x.ndim + 1, -1)
 
 
-def _holds(condition: bool, message: str) -> None:
-    if not condition:
-        raise InputError(message)
-
-
 register(
     {
         "sym_size.int": lambda x, dim: x.shape[dim],
         "sym_numel": lambda x: prod(x.shape),
-        "_assert_scalar": _holds,
         "alias clone contiguous lift_fresh_copy": lambda x: x,
         "to type_as _to_copy": lambda x, *_, copy=False: x,  # every result is cast to its exported type
         "copy": lambda x, source, _: _expand_unless_equal(source, x.shape),

@@ -1,0 +1,110 @@
+"""Operators that take channels first."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from mesh.errors import InputError
+from planner import nn
+from planner.frontend.pytorch.aten.table import Entry, Updating, register
+
+
+def _batched(axes: int, layer: Entry) -> Entry:
+    """PyTorch's layers also take a single sample."""
+    return lambda x, *rest: layer(x, *rest) if x.ndim == axes + 2 else layer(x[None], *rest).squeeze(0)
+
+
+def _conv(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
+    return nn.conv(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+
+
+def _conv_transpose(
+    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, gaps: Any
+) -> Any:
+    geometry = {"stride": stride, "padding": padding, "output_padding": extra, "dilation": gaps}
+    return nn.conv_transpose(x, weight, bias, groups=groups, **geometry)
+
+
+def _convolution(
+    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, gaps: Any, transposed: bool, extra: Any, groups: int
+) -> Any:
+    if x.ndim > 4:
+        return NotImplemented
+    if transposed:
+        return _conv_transpose(x, weight, bias, stride, padding, extra, groups, gaps)
+    return _conv(x, weight, bias, stride, padding, gaps, groups)
+
+
+def _batch_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, train: bool, share: float, eps: float, _: bool
+) -> Any:
+    y, *running = nn.batch_norm(x, weight, bias, mean, variance, training=train, momentum=share, eps=eps)
+    return Updating(y, dict(zip((3, 4), running, strict=True))) if train and mean is not None else y
+
+
+def _instance_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, share: float, eps: float, _: bool
+) -> Any:
+    if own and mean is not None:
+        raise InputError("instance norm cannot keep running statistics. Set track_running_stats=False.")
+    if own:
+        return nn.group_norm(x, x.shape[1], weight, bias, eps)
+    return _batch_norm(x, weight, bias, mean, variance, False, share, eps, False)
+
+
+def _along_each_axis(x: Any, count: int, resize: Callable[[Any, int], Any]) -> Any:
+    """A linear map of each of the last axes. `resize(lines, i)` applies the i-th to [n, 1, n], which gives its matrix."""
+    for place in range(count):
+        axis = x.ndim - count + place
+        length = x.shape[axis]
+        matrix = resize(torch.eye(length, dtype=torch.float64, device="cpu")[:, None], place)[:, 0].numpy()
+        more, fewer = matrix.shape[1] // length, length // matrix.shape[1]
+        if more and np.array_equal(matrix, np.eye(length).repeat(more, 1)):
+            x = x.repeat(more, axis) if more > 1 else x
+        elif fewer and np.array_equal(matrix, np.eye(matrix.shape[1]).repeat(fewer, 0) / fewer):
+            x = x.reshape(*x.shape[:axis], -1, fewer, *x.shape[axis + 1 :]).mean(axis + 1)
+        else:
+            x = np.moveaxis(np.moveaxis(x, axis, -1) @ matrix.astype(x.dtype), -1, axis)
+    return x
+
+
+def _adaptive_avg_pool(x: Any, sizes: Sequence[int]) -> Any:
+    if set(sizes) == {1}:
+        return x.mean(tuple(range(-len(sizes), 0)), keepdims=True)
+    return _along_each_axis(x, len(sizes), lambda lines, place: functional.adaptive_avg_pool1d(lines, sizes[place]))
+
+
+def _resampling(mode: str) -> Entry:
+    def entry(x: Any, sizes: Sequence[int] | None, *options: Any) -> Any:
+        *aligned, scales = options
+
+        def resize(lines: Any, place: int) -> Any:
+            target = {"size": (1, sizes[place])} if sizes else {"scale_factor": (1.0, scales[place])}
+            corners = aligned[0] if aligned else None
+            rows = functional.interpolate(lines[:, None], mode=mode, align_corners=corners, **target)
+            return rows[:, 0]
+
+        return _along_each_axis(x, x.ndim - 2, resize)
+
+    return entry
+
+
+register(
+    {
+        **{f"conv{axes}d": _batched(axes, _conv) for axes in (1, 2)},
+        **{f"conv_transpose{axes}d": _batched(axes, _conv_transpose) for axes in (1, 2)},
+        **{f"max_pool{axes}d": _batched(axes, nn.max_pool) for axes in (1, 2)},
+        **{f"avg_pool{axes}d": _batched(axes, nn.avg_pool) for axes in (1, 2)},
+        "convolution": _convolution,
+        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _adaptive_avg_pool,
+        "batch_norm": _batch_norm,
+        "instance_norm": _instance_norm,
+        "group_norm": lambda x, groups, weight, bias, eps, _: nn.group_norm(x, groups, weight, bias, eps),
+        "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": _resampling("nearest"),
+        "upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec": _resampling("bilinear"),
+        "upsample_bicubic2d.vec": _resampling("bicubic"),
+    }
+)
