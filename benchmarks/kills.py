@@ -97,7 +97,7 @@ def survive(folder: Path, seed: int, process_counts: list[int]) -> Counter[str]:
     completed = 0
     for processes in process_counts:
         whom, log = kill_run(folder, rng, processes)
-        counts.update([f"kills of {whom}", *["kills inside a save"] * any(folder.glob("*.partial"))])
+        counts.update([f"kills of {whom}", *["kills that left a draft"] * any(folder.glob("*.partial"))])
         completed = max([completed, *map(int, re.findall(r"Saved .*step-(\d+)", log))])
         left = [planner.Trainer.resume(one, plan, device="cpu") for one in sorted(folder.glob("step-*"))]
         newest = left[-1].steps if left else 0
