@@ -46,16 +46,23 @@ def contract(
     subscripts: str,
     dtype: np.dtype[Any],
     result: Array | None = None,
+    adding: bool = False,
 ) -> Array:
-    """The einsum as a C-contiguous array, a new one unless `result` is given.
+    """The einsum, as a new C-contiguous array unless `result` is given.
 
-    `multiply(plan, a, b, out)` fills `out`, and never gets an empty array.
+    `multiply(plan, a, b, out)` fills `out`, or when `adding` adds to it. It never gets an empty array.
     """
-    plan = plan_contraction(subscripts, a.shape, a.strides, b.shape, b.strides, a.itemsize)
+    steps = (
+        ()
+        if result is None or result.flags.c_contiguous
+        else tuple(stride // dtype.itemsize for stride in result.strides)
+    )
+    plan = plan_contraction(subscripts, a.shape, a.strides, b.shape, b.strides, a.itemsize, steps)
     if result is None:
         result = xp.empty(plan.result_shape, dtype)
     if a.size == 0 or b.size == 0:
-        result.reshape(-1).view(np.uint8)[...] = 0
+        if not adding:
+            result.reshape(-1).view(np.uint8)[...] = 0
         return result
 
     def arranged(x: Array, stack: Stack) -> Array:
@@ -63,24 +70,33 @@ def contract(
         return x.copy(order="C") if stack.needs_copy else x
 
     target = result.transpose(plan.out.axes)
-    out = xp.empty(target.shape, dtype) if plan.out.needs_copy else target
+    out = xp.empty(target.shape, dtype) if plan.out.needs_copy and not adding else arranged(result, plan.out)
     multiply(plan, arranged(a, plan.a), arranged(b, plan.b), out)
-    if out is not target:
+    if plan.out.needs_copy:
         target[...] = out
     return result
 
 
 @lru_cache(maxsize=4096)
 def plan_contraction(
-    subscripts: str, a_shape: Shape, a_strides: Shape, b_shape: Shape, b_strides: Shape, itemsize: int
+    subscripts: str,
+    a_shape: Shape,
+    a_strides: Shape,
+    b_shape: Shape,
+    b_strides: Shape,
+    itemsize: int,
+    steps: Shape = (),
 ) -> Contraction:
-    """Groups the letters into batch, rows, columns and contracted, in the orders that copy the fewest elements."""
+    """Groups the letters into batch, rows, columns and contracted, in the orders that copy the fewest elements.
+
+    `steps` are the strides, in elements, of a result that is not contiguous.
+    """
     a, b, out, sizes = _parse(subscripts, a_shape, b_shape)
     result_shape = tuple(sizes[letter] for letter in out)
     strides = {
         "a": {letter: stride // itemsize for letter, stride in zip(a, a_strides, strict=True)},
         "b": {letter: stride // itemsize for letter, stride in zip(b, b_strides, strict=True)},
-        "out": {letter: prod(result_shape[axis + 1 :]) for axis, letter in enumerate(out)},
+        "out": {letter: steps[axis] if steps else prod(result_shape[axis + 1 :]) for axis, letter in enumerate(out)},
     }
 
     def orders(*owners: str) -> list[str]:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuda_kernels.contraction import Contraction, contract
+from cuda_kernels.cpu.shards import accumulate
 from cuda_kernels.dtypes import DType, wide
 
 
@@ -22,8 +23,14 @@ def einsum(
     return out
 
 
+def einsum_add(a: NDArray[Any], b: NDArray[Any], total: NDArray[Any], *, subscripts: str, dtype: DType) -> NDArray[Any]:
+    """Adds the einsum to `total` in place, rounding once, and returns `total`."""
+    accumulate(total, einsum(a, b, subscripts=subscripts, dtype=wide(a.dtype, dtype)))
+    return total
+
+
 def _multiply(plan: Contraction, a: NDArray[Any], b: NDArray[Any], out: NDArray[Any]) -> None:
     np.matmul(a.reshape(plan.a.shape), b.reshape(plan.b.shape), out=out.reshape(plan.out.shape, copy=False))
 
 
-KERNELS = {"einsum": einsum}
+KERNELS = {"einsum": einsum, "einsum_add": einsum_add}

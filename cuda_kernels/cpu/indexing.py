@@ -60,14 +60,21 @@ def uses_by_count(positions: HostArray, counts: HostArray) -> Iterator[tuple[Hos
 
 
 def embedding_backward(grad: HostArray, ids: HostArray, *, start: int, rows: int, dtype: DType) -> HostArray:
+    total = np.zeros((rows, grad.shape[-1]), dtype)
+    return embedding_backward_add(grad, ids, total, start=start, rows=rows, dtype=dtype)
+
+
+def embedding_backward_add(
+    grad: HostArray, ids: HostArray, total: HostArray, *, start: int, rows: int, dtype: DType
+) -> HostArray:
+    """`total` plus the table's gradient. It may use the memory of `total`, and touches only the rows looked up."""
     grad = as_rows(grad)
     positions, found = local_ids(ids, start, rows)
     positions = positions[np.argsort(found, kind="stable")]
     used, counts = np.unique(found, return_counts=True)
-    result = np.zeros((rows, grad.shape[1]), dtype)
     for alike, uses in uses_by_count(positions, counts):
-        result[used[alike]] = grad[uses].sum(axis=1, dtype=wide(grad.dtype, dtype))
-    return result
+        total[used[alike]] = total[used[alike]] + grad[uses].sum(axis=1, dtype=wide(grad.dtype, dtype))
+    return total
 
 
 KERNELS = {
@@ -76,4 +83,5 @@ KERNELS = {
     "concatenate": concatenate,
     "embedding": embedding,
     "embedding_backward": embedding_backward,
+    "embedding_backward_add": embedding_backward_add,
 }

@@ -34,13 +34,15 @@ class Matrices(NamedTuple):
 
 
 def gemm(
-    transposed: tuple[bool, bool], m: int, n: int, k: int, a: Matrices, b: Matrices, c: Matrices, count: int
+    transposed: tuple[bool, bool], m: int, n: int, k: int, a: Matrices, b: Matrices, c: Matrices, count: int, add: bool
 ) -> None:
-    """c[i] = op(a[i]) @ op(b[i]) on the current stream, where op(a[i]) is m by k and op(b[i]) is k by n."""
+    """Sets c[i] to op(a[i]) @ op(b[i]), or adds that, where op(a[i]) is m by k and op(b[i]) is k by n."""
     real = wide(c.dtype)
     zero, one = _scalar_addresses(real)
     call = stand_ins.get(launch.runtime().name, _call)
-    call(*transposed, m, n, k, one, *_spell(a), *_spell(b), zero, *_spell(c), count, _COMPUTE_TYPES[real])
+    call(
+        *transposed, m, n, k, one, *_spell(a), *_spell(b), one if add else zero, *_spell(c), count, _COMPUTE_TYPES[real]
+    )
 
 
 def _spell(x: Matrices) -> tuple[int, int, int, int]:
@@ -65,17 +67,17 @@ class _Handle:
     def __init__(self) -> None:
         self.pointer = c_void_p()
         self._stream: int | None = None
-        self._workspaces: dict[int, launch.Array] = {}  # streams run at once, and a captured graph keeps its address
+        self._workspaces: dict[int, Any] = {}  # streams run at once, and a captured graph keeps its address
         _library().cublasCreate_v2(ctypes.byref(self.pointer))
         _library().cublasSetMathMode(self.pointer, _DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def use(self, stream: int) -> None:
         if stream == self._stream:
             return
-        if stream not in self._workspaces:
-            self._workspaces[stream] = launch.empty(WORKSPACE_BYTES, np.uint8)
+        if stream not in self._workspaces:  # never from a graph's own pool, which it would keep alive
+            self._workspaces[stream] = launch.array_module().get_default_memory_pool().malloc(WORKSPACE_BYTES)
         _library().cublasSetStream_v2(self.pointer, stream)
-        _library().cublasSetWorkspace_v2(self.pointer, launch.address(self._workspaces[stream]), WORKSPACE_BYTES)
+        _library().cublasSetWorkspace_v2(self.pointer, self._workspaces[stream].ptr, WORKSPACE_BYTES)
         self._stream = stream
 
 

@@ -1,11 +1,14 @@
 """Two-operand einsum on cuBLAS."""
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from math import prod
 
 import numpy as np
 
 from cuda_kernels import launch
-from cuda_kernels.contraction import Contraction, Stack, contract
+from cuda_kernels.contraction import Contraction, Stack, contract, plan_contraction
 from cuda_kernels.dtypes import FLOAT64, DType
 from cuda_kernels.gpu import cublas
 from cuda_kernels.gpu.cublas import Matrices
@@ -15,40 +18,86 @@ from cuda_kernels.launch import VECTOR_BYTES, Array
 # rules out. Copying to padded lines should pay once all three sides of the product are this long (an estimate).
 PADDING_PAYS_FROM = 256
 
+_ALIGNED_ELEMENTS = VECTOR_BYTES // 2
 _COPY_THREADS, _COPY_ITEMS = 256, 8
 
 
 def einsum(a: Array, b: Array, *, subscripts: str, dtype: DType, out: Array | None = None) -> Array:
+    """A large 16-bit result with odd rows is a view of padded ones, which later products can read as it lies."""
+    if out is None and dtype.itemsize == 2:
+        plan = plan_contraction(subscripts, a.shape, a.strides, b.shape, b.strides, a.itemsize, ())
+        length = _lines(plan.out)[1]
+        if length % _ALIGNED_ELEMENTS and _padding_pays(plan) and plan.result_shape[-1:] == (length,):
+            out = launch.empty((*plan.result_shape[:-1], _pitch(length)), dtype)[..., :length]
+    return _contract(a, b, subscripts, dtype, out, False)
+
+
+def einsum_add(a: Array, b: Array, total: Array, *, subscripts: str, dtype: DType) -> Array:
+    return _contract(a, b, subscripts, dtype, total, True)
+
+
+def _contract(a: Array, b: Array, subscripts: str, dtype: DType, out: Array | None, adding: bool) -> Array:
     if dtype == FLOAT64 != a.dtype:  # cuBLAS widens to float32 only
         a, b = a.astype(dtype), b.astype(dtype)
-    return contract(launch.array_module(), _multiply, a, b, subscripts, dtype, out)
+    return contract(launch.array_module(), partial(_multiply, adding), a, b, subscripts, dtype, out, adding)
 
 
-def _multiply(plan: Contraction, a: Array, b: Array, out: Array) -> None:
+def _padding_pays(plan: Contraction) -> bool:
+    return min(*plan.a.shape[1:], plan.b.shape[2]) >= PADDING_PAYS_FROM
+
+
+def _pitch(length: int) -> int:
+    return launch.ceil_div(length, 64) * 64
+
+
+def _multiply(adding: bool, plan: Contraction, a: Array, b: Array, out: Array) -> None:
     (count, rows, inner), columns = plan.a.shape, plan.b.shape[2]
-    pad = a.itemsize == 2 and min(rows, inner, columns) >= PADDING_PAYS_FROM
     stacks = plan.a, plan.b, plan.out
     given = [
         Matrices(launch.address(x), x.dtype, stack.leading_dimension, stack.batch_stride)
         for x, stack in zip((a, b, out), stacks, strict=True)
     ]
+    if a.itemsize != 2 or not _padding_pays(plan):
+        _gemm(plan, given, rows, inner, columns, adding)
+        return
     used, buffers = list(given), []
     for term, stack in enumerate(stacks):
-        if pad and not _is_aligned(given[term]):
+        if not _is_aligned(given[term]):
             lines, length = _lines(stack)
-            pitch = launch.ceil_div(length, 64) * 64
+            pitch = _pitch(length)
             buffers.append(launch.empty((count, lines, pitch), given[term].dtype))
             used[term] = Matrices(launch.address(buffers[-1]), given[term].dtype, pitch, lines * pitch)
-    _copy(used[0], given[0], plan.a)
-    _copy(used[1], given[1], plan.b)
+            if term < 2 or adding:
+                _copy(used[term], given[term], stack)
+    lengths = {_lines(stack)[1] for stack in stacks}
+    parts = [_parts(size) if size in lengths else [(0, size)] for size in (rows, inner, columns)]
+    for (row, m), (turn, (depth, k)), (column, n) in product(parts[0], enumerate(parts[1]), parts[2]):
+        corners = (row, depth), (depth, column), (row, column)
+        _gemm(plan, list(map(_from_corner, used, stacks, corners)), m, k, n, adding or turn > 0)
+    _copy(given[2], used[2], plan.out)
+
+
+def _parts(length: int) -> list[tuple[int, int]]:
+    """The fast kernels also want lines of whole vectors, so the few last elements get a product of their own.
+
+    Gives starts and lengths, the short part first: its sum loses least by being rounded twice.
+    """
+    whole = length - length % _ALIGNED_ELEMENTS
+    return [(start, size) for start, size in ((whole, length - whole), (0, whole)) if size]
+
+
+def _from_corner(x: Matrices, stack: Stack, corner: tuple[int, int]) -> Matrices:
+    line, element = corner if stack.row_major else corner[::-1]
+    return Matrices(x.address + (line * x.leading_dimension + element) * x.dtype.itemsize, *x[1:])
+
+
+def _gemm(plan: Contraction, terms: Sequence[Matrices], rows: int, inner: int, columns: int, adding: bool) -> None:
+    (a, b, out), count = terms, plan.a.shape[0]
     # cuBLAS is column-major: it sees a row-major matrix as its transpose, and (a b)' is b' a'.
     if plan.out.row_major:
-        cublas.gemm(
-            (not plan.b.row_major, not plan.a.row_major), columns, rows, inner, used[1], used[0], used[2], count
-        )
+        cublas.gemm((not plan.b.row_major, not plan.a.row_major), columns, rows, inner, b, a, out, count, adding)
     else:
-        cublas.gemm((plan.a.row_major, plan.b.row_major), rows, columns, inner, used[0], used[1], used[2], count)
-    _copy(given[2], used[2], plan.out)
+        cublas.gemm((plan.a.row_major, plan.b.row_major), rows, columns, inner, a, b, out, count, adding)
 
 
 def _is_aligned(x: Matrices) -> bool:
@@ -71,4 +120,4 @@ def _copy(target: Matrices, source: Matrices, stack: Stack) -> None:
     copy(prod(grid), _COPY_THREADS, *layouts, np.uint32(lines), np.uint32(grid[2]), length)
 
 
-KERNELS = {"einsum": einsum}
+KERNELS = {"einsum": einsum, "einsum_add": einsum_add}

@@ -62,7 +62,7 @@ def _sorted_keys(keys: Array, spare: Array, ids: Array, start: int, rows: int, b
 def sum_by_row(
     result: Array, grad: Array, ids: Array, start: int, rows: int, scratch: Sequence[Array], sparse: bool
 ) -> Array:
-    """Writes each row's sum to that row of `result`. If `sparse`, it gives both results of `sum_repeats` instead."""
+    """Adds each row's sum to that row of `result`. If `sparse`, it gives both results of `sum_repeats` instead."""
     tokens, width, chunk_sums = ids.size, grad.shape[-1], scratch[2]
     real, lanes = chunk_sums.dtype, row_lanes(width, grad.dtype, result.dtype)
     bits = np.int32(tokens.bit_length())
@@ -76,7 +76,12 @@ def sum_by_row(
 
 
 def embedding_backward(grad: Array, ids: Array, *, start: int, rows: int, dtype: DType) -> Array:
-    result = launch.array_module().zeros((rows, grad.shape[-1]), dtype)
+    total = launch.array_module().zeros((rows, grad.shape[-1]), dtype)
+    return embedding_backward_add(grad, ids, total, start=start, rows=rows, dtype=dtype)
+
+
+def embedding_backward_add(grad: Array, ids: Array, total: Array, *, start: int, rows: int, dtype: DType) -> Array:
+    result = dense(total)
     scratch = [launch.empty(*one) for one in repeats_workspace(ids.size, grad.shape[-1], wide(grad.dtype, dtype))[1:]]
     sum_by_row(result, grad, ids, start, rows, scratch, sparse=False)
     return result
@@ -88,4 +93,5 @@ KERNELS = {
     "concatenate": concatenate,
     "embedding": embedding,
     "embedding_backward": embedding_backward,
+    "embedding_backward_add": embedding_backward_add,
 }

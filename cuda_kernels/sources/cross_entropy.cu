@@ -1,11 +1,12 @@
 #include "rows.cuh"
 
 // Vocabularies are often odd, so each row is cut into aligned vectors and the few loose columns at its two ends.
+// Rows lie `pitch` elements apart, in the logits and in their gradient.
 template <int LANES> struct RowCut {
     int64 head, vectors, loose;
 
-    DEVICE RowCut(int64 row, int64 width)
-        : head(minimum(-(row * width) & (LANES - 1), width)), vectors((width - head) / LANES),
+    DEVICE RowCut(int64 offset, int64 width)
+        : head(minimum(-offset & (LANES - 1), width)), vectors((width - head) / LANES),
           loose(width - vectors * LANES) {}
     DEVICE int64 vector_column(int64 vector) const { return head + vector * LANES; }
     DEVICE int64 loose_column(int64 i) const { return i < head ? i : i + vectors * LANES; }
@@ -37,12 +38,12 @@ template <typename Real> struct RunningSum {
 template <typename T, typename Label, int THREADS, int LANES, int UNROLL>
 __global__ void __launch_bounds__(TEAM_BLOCK<THREADS>)
 cross_entropy_statistics(double* logsumexp, Wide<T>* picked, const T* logits, const Label* labels, int64 rows,
-                         int64 width, int64 start) {
+                         int64 width, int64 pitch, int64 start) {
     using Real = Wide<T>;
     const int64 row = minimum(team<THREADS>(), rows - 1);
-    const RowCut<LANES> cut(row, width);
+    const RowCut<LANES> cut(row * pitch, width);
     const int64 label = int64(labels[row]) - start;
-    logits += row * width;
+    logits += row * pitch;
 
     RunningSum<Real> sum = {-infinity<Real>(), 0};
     for (int64 first = member<THREADS>(); first < cut.vectors; first += THREADS * UNROLL) {
@@ -86,14 +87,14 @@ DEVICE Vector<Real, N> logit_gradients(const Vector<T, N> logits, int64 label, S
 template <typename T, typename Label, typename Real, int THREADS, int LANES, int UNROLL>
 __global__ void __launch_bounds__(TEAM_BLOCK<THREADS>)
 cross_entropy_backward(T* dlogits, const Real* grad, const T* logits, const Label* labels, const double* logsumexp,
-                       int64 rows, int64 width, int64 start, int64 tiles) {
+                       int64 rows, int64 width, int64 pitch, int64 start, int64 tiles) {
     const int64 row = team<THREADS>() / tiles, tile = team<THREADS>() - row * tiles;
     if (row >= rows) return;
-    const RowCut<LANES> cut(row, width);
+    const RowCut<LANES> cut(row * pitch, width);
     const int64 label = int64(labels[row]) - start, first = tile * THREADS * UNROLL + member<THREADS>();
     const Real scale = grad[row];
     const Shift<Real> shift(logsumexp[row]);
-    logits += row * width, dlogits += row * width;
+    logits += row * pitch, dlogits += row * pitch;
 
     Vector<T, LANES> held[UNROLL] = {};
 #pragma unroll

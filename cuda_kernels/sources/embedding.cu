@@ -72,7 +72,7 @@ __global__ void sum_chunks(Real* chunk_sums, const G* grad, const int64* keys, i
     store(chunk_sums + chunk * width + column, totals);
 }
 
-// The threads of a row's first token sum that row. Rows without a token are left as they are.
+// The threads of a row's first token add its sum to that row. Rows without a token are left as they are.
 // With `found`, the output is sparse: it has a line for each sorted token, and `found` gets that token's row.
 template <typename Out, typename G, typename Real, int LANES, int CHUNK>
 __global__ void sum_rows(Out* out, int64* found, const Real* chunk_sums, const G* grad, const int64* keys, int64 tokens,
@@ -87,6 +87,7 @@ __global__ void sum_rows(Out* out, int64* found, const Real* chunk_sums, const G
         return;
     }
 
+    if (!found) totals = convert<Real>(load<LANES>(out + row * width + column));
     int64 last = first + 1, step = 1;
     const auto in_row = [&](int64 at) { return at < tokens && keys[at] >> bits == row; };
     for (; in_row(last + step - 1); step *= 2) last += step;

@@ -47,9 +47,15 @@ def test_random_contractions_of_random_views(backend, monkeypatch, source, resul
         (a, device_a), (b, device_b) = (random_view(backend, rng, [sizes[x] for x in t], source) for t in terms[:2])
         actual = backend.kernels["einsum"](device_a, device_b, subscripts=subscripts, dtype=result)
         assert isinstance(actual, backend.xp.ndarray)
-        assert actual.flags.c_contiguous
+        assert actual.flags.c_contiguous or (padding_from == 1 and result.itemsize == 2)
         expected = np.einsum(subscripts, a.astype(np.float64), b.astype(np.float64))
         assert_close(backend.to_host(actual), expected, result)
+
+        start = np.asarray(rng.standard_normal(expected.shape[::-1]).astype(result))
+        for total in (backend.from_host(start.T), backend.from_host(start).T):
+            summed = backend.kernels["einsum_add"](device_a, device_b, total, subscripts=subscripts, dtype=result)
+            assert summed is total
+            assert_close(backend.to_host(total), expected + start.T.astype(np.float64), result)
 
 
 @pytest.mark.parametrize(("source", "result"), [(FLOAT32, FLOAT32), (BFLOAT16, FLOAT32), (FLOAT16, FLOAT32)], ids=str)
