@@ -63,6 +63,7 @@ class Call:
     step: Step
     sharding: Sharding
     exchange_axes: Axes = ()
+    adds: bool = False  # its result to one more buffer, which it reads last and whose memory it may take
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +139,13 @@ class Accumulate:
 
 
 @dataclass(frozen=True, slots=True)
+class RunningSum:
+    """Takes what `Accumulate` has built so far, if anything, for a call that adds. `Accumulate` then puts it back."""
+
+    tensor: int
+
+
+@dataclass(frozen=True, slots=True)
 class Gradient:
     """Takes the sum that `Accumulate` built."""
 
@@ -207,6 +215,7 @@ Action = (
     | Receive
     | Output
     | Accumulate
+    | RunningSum
     | Gradient
     | Optimize
     | Store

@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda_kernels import Array
 from strategy.layout import Box, Layout, extent
+from strategy.lowering.chains import scaled_sum
 from strategy.program import Call, Place, Sharding
 from strategy.routine import EXCHANGE, SALT, Length, LocalShape, Routine, Spans, Start, Value
 
@@ -39,6 +40,7 @@ class BoundCall:
         step, routine = call.step, call.routine
         box = call.sharding.box(place)
         self._kernel = kernels[step.kernel]
+        self._adding_kernel = _adding(step.kernel, kernels) if call.adds else None
         self._inputs, self._outputs = (
             [
                 None if value.slot == routine.seed else View(value, routine.slots[value.slot].factors, extent(box))
@@ -51,11 +53,25 @@ class BoundCall:
 
     def __call__(self, arrays: Sequence[Array], node: int) -> list[Array]:
         attributes = self._attributes | dict.fromkeys(self._salted, node) if self._salted else self._attributes
-        operands = [view.seen(array) if view else array for view, array in zip(self._inputs, arrays, strict=True)]
-        results = self._kernel(*operands, **attributes)
+        operands = [view.seen(array) if view else array for view, array in zip(self._inputs, arrays, strict=False)]
+        if self._adding_kernel and arrays[-1] is not None and (view := self._outputs[0]):
+            results = self._adding_kernel(*operands, view.seen(arrays[-1]), **attributes)
+        else:
+            results = self._kernel(*operands, **attributes)
         if not isinstance(results, tuple):
             results = (results,)
         return [view.stored(array) if view else array for view, array in zip(self._outputs, results, strict=True)]
+
+
+def _adding(name: str, kernels: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    """The form of a kernel that adds its result to one more operand. A table may lack it."""
+
+    def in_two_steps(*operands: Array, **attributes: Any) -> Any:
+        term = kernels[name](*operands[:-1], **attributes)
+        settings = {"formula": scaled_sum(1.0), "dtypes": (attributes["dtype"],), "shape": tuple(term.shape)}
+        return kernels["elementwise"](operands[-1], term, **settings)
+
+    return kernels.get(f"{name}_add", in_two_steps)
 
 
 class UnsplitForward:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache
 from math import isfinite
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +18,7 @@ from planner.runtime.movement import BoundReshard, BoundTransfer, place_of
 from planner.runtime.state import RankState, Update, read_box
 from strategy import program as actions
 from strategy.graph import Graph
+from strategy.lowering.chains import scaled_sum
 from strategy.ops.experts import ROUTED_STEPS
 from strategy.program import Buffer, Instruction, Phase, Place, Program
 
@@ -33,15 +33,6 @@ class StepRequest(NamedTuple):
     update: Update | None  # None leaves the weights as they are
     outputs: Mapping[str, Assembly]  # these are handed over, and the others dropped
     gradients: Mapping[int, Assembly]
-
-
-@cache
-def _scaled_sum(scale: float) -> Callable[..., Any]:
-    def formula(m: Any, *terms: Any) -> Any:
-        total = sum(terms[1:], terms[0])
-        return total if scale == 1.0 else total * scale
-
-    return formula
 
 
 class Interpreter:
@@ -141,7 +132,7 @@ class Interpreter:
             case actions.Weight(tensor):
                 return [state.weights[tensor]]
             case actions.Add(scale) if arrays:
-                settings = {"formula": _scaled_sum(scale), "dtypes": (writes[0].dtype,), "shape": arrays[0].shape}
+                settings = {"formula": scaled_sum(scale), "dtypes": (writes[0].dtype,), "shape": arrays[0].shape}
                 return list(self._backend.kernels["elementwise"](*arrays, **settings))
             case actions.Add(scale):
                 return [
@@ -151,6 +142,8 @@ class Interpreter:
                 return [self._load(tensor, writes[0], place, request)]
             case actions.Gradient(tensor):
                 return [state.gradients.pop(tensor)]
+            case actions.RunningSum(tensor):
+                return [state.gradients.pop(tensor, None)]
             case actions.Accumulate(tensor, owned):
                 state.accumulate(tensor, arrays[0], owned)
             case actions.Collect(table):

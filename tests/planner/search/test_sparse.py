@@ -47,7 +47,7 @@ def test_sparse_adam_pays_for_every_row_but_holds_no_dense_gradient():
         for name in ("lazy-adam", "sparse-adam", None)
     )
     assert 1.5 * lazy.step_seconds < every.step_seconds < dense.step_seconds
-    assert lazy.peak_bytes == every.peak_bytes < dense.peak_bytes - 10**7 * 128 * 4
+    assert lazy.peak_bytes == every.peak_bytes < dense.peak_bytes - 0.8 * 10**7 * 128 * 4
 
 
 def test_the_search_splits_each_table_in_its_own_way():
