@@ -124,8 +124,8 @@ def _against_the_decoder() -> str:
     built_in = planner.load("llama-3-8b", batch=512, seq=8192)
     (ours, search), (theirs, _) = (_planned(graph, "8x8xh100") for graph in (traced, built_in))
     return (
-        f"{ours}\n\n{theirs}\n\nexport {export:.1f} s, rest of the trace {rest:.1f} s, search {search:.1f} s; traced over "
-        f"built-in: step {ours.prediction.step_seconds / theirs.prediction.step_seconds:.4f}, "
+        f"{ours}\n\n{theirs}\n\nexport {export:.1f} s, rest of the trace {rest:.1f} s, search {search:.1f} s; "
+        f"traced over built-in: step {ours.prediction.step_seconds / theirs.prediction.step_seconds:.4f}, "
         f"FLOPs {graph_flops(traced) / graph_flops(built_in):.4f}"
     )
 

@@ -108,7 +108,7 @@ def torch_batch(name, rows=5, length=7, padded=True):
     batch = {"input_ids": integers(VOCABULARY, length), "labels": labels}
     if padded:
         mask = batch["attention_mask"] = torch.ones_like(labels)
-        mask[0, max(length - 2, 1) :] = mask[-1, : length // 3] = 0
+        mask[0, length - length // 3 :] = mask[-1, : length // 3] = 0
     return batch
 
 

@@ -16,6 +16,7 @@ import torch
 from mesh.errors import InputError
 from planner.frontend.arrays import Spec
 from planner.frontend.pytorch.capture import REGIONS, append, region_origin
+from planner.frontend.pytorch.grouped_products import with_fused_experts
 from planner.frontend.pytorch.program import GETITEM, Meta, Origin, Program, Ref, is_contiguous, model_line
 from planner.frontend.pytorch.views import with_constant_tables
 
@@ -113,7 +114,7 @@ class Archive:
         _name_outputs(program, module["signature"]["output_specs"], results, signature["out_spec"])
         shapes = {name: program.metas[value] for value, name in program.stored.items()}
         tables = {name: self._constant(name, shapes[name]) for name in transient if self.has_value(name)}
-        return with_constant_tables(program, tables)
+        return with_constant_tables(with_fused_experts(program), tables)
 
     def _constant(self, name: str, meta: Any) -> np.ndarray[Any, Any]:
         if math.prod(meta.shape) * meta.dtype.itemsize > MAX_CONSTANT_BYTES:

@@ -1,7 +1,6 @@
 """Values for the tensors that a model computes when it is built, and that no checkpoint holds."""
 
 from collections.abc import Callable
-from copy import copy
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ def _initialisers(root: torch.nn.Module, path: str) -> list[Callable[[Any], obje
 
 
 def _initialised(owner: torch.nn.Module, leaf: str, initialise: Callable[[Any], object], fill: int) -> torch.Tensor:
-    twin = _on_meta(owner)
+    twin = on_meta(owner)
     twin._buffers = {
         name: None if buffer is None else torch.full(buffer.shape, fill, dtype=buffer.dtype, device="cpu")
         for name, buffer in owner._buffers.items()
@@ -43,9 +42,10 @@ def _initialised(owner: torch.nn.Module, leaf: str, initialise: Callable[[Any], 
     return value
 
 
-def _on_meta(module: Any) -> Any:
+def on_meta(module: Any) -> Any:
     """A copy that an initialiser may change without touching the user's module."""
-    twin = copy(module)
+    twin = object.__new__(type(module))  # `copy` goes through `__getstate__`, which parametrized modules refuse
+    vars(twin).update(vars(module))
     twin._parameters = {
         name: None if one is None else torch.nn.Parameter(torch.empty_like(one, device="meta"), one.requires_grad)
         for name, one in module._parameters.items()
@@ -53,5 +53,5 @@ def _on_meta(module: Any) -> Any:
     twin._buffers = {
         name: None if one is None else torch.empty_like(one, device="meta") for name, one in module._buffers.items()
     }
-    twin._modules = {name: None if one is None else _on_meta(one) for name, one in module._modules.items()}
+    twin._modules = {name: None if one is None else on_meta(one) for name, one in module._modules.items()}
     return twin

@@ -56,7 +56,7 @@ def _instance_norm(
 
 
 def _along_each_axis(x: Any, count: int, resize: Callable[[Any, int], Any]) -> Any:
-    """A linear map of each of the last axes. `resize(lines, i)` applies the i-th to [n, 1, n], which gives its matrix."""
+    """A linear map of each of the last axes. `resize(lines, i)` applies the i-th to [n, 1, n], for its matrix."""
     for place in range(count):
         axis = x.ndim - count + place
         length = x.shape[axis]

@@ -96,6 +96,9 @@ register(
     {
         "linear": _linear,
         "meshplan.experts": _experts,
+        "meshplan.grouped_experts": lambda x, gates, ids, gate_up, down: _experts(
+            x, gates.reshape(len(x), -1), ids.reshape(len(x), -1), gate_up.mT, down.mT
+        ),
         "layer_norm": lambda x, shape, weight, bias, eps, _: _norm(x, shape, weight, bias, eps, center=True),
         "rms_norm": _rms_norm,
         "softmax _softmax": _softmax,

@@ -296,7 +296,7 @@ def test_values_types_and_gradients_are_pytorchs(group):
 
 
 def test_every_entry_has_a_case():
-    elsewhere = {*RANDOM, "meshplan.experts", "sym_size.int", "sym_numel"}
+    elsewhere = {*RANDOM, "meshplan.experts", "meshplan.grouped_experts", "sym_size.int", "sym_numel"}
     assert aten.TABLE.keys() - {key for group in GROUPS for key in traced(group)[2]} == elsewhere
 
 
