@@ -1,7 +1,6 @@
 """Layers that run as fused kernels. Each takes traced arrays, and also real NumPy or CuPy arrays."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from mesh.errors import InputError
 from planner.frontend import indexing, products  # noqa: F401 - they register the NumPy functions used here
 from planner.frontend.arrays import RECORDING, TracedArray, traced
 from planner.frontend.dtypes import BOOL, INT64, floating, promoted
-from planner.frontend.fused import Array, apply, misfit
+from planner.frontend.fused import Array, apply, misfit, scope
 from planner.frontend.images import avg_pool, batch_norm, conv, conv_transpose, group_norm, max_pool
 from planner.frontend.ufuncs import broadcast_shape, elementwise
 from strategy.graph import DType, is_float, widened
@@ -61,21 +60,6 @@ def _checked_rate(rate: float) -> float:
     if not 0 <= rate < 1:
         raise InputError(f"A dropout rate must be at least 0 and below 1, not {rate}.")
     return float(rate)
-
-
-@contextmanager
-def scope(name: str) -> Iterator[None]:
-    """Prefixes the names of the ops traced inside it. Scopes nest."""
-    recording = RECORDING.get()
-    if recording is None:
-        yield
-        return
-    outer = recording.builder.scope
-    recording.builder.scope = f"{outer}.{name}" if outer else str(name)
-    try:
-        yield
-    finally:
-        recording.builder.scope = outer
 
 
 def constant(array: Array) -> Array:

@@ -128,14 +128,26 @@ class GraphBuilder:
         sequences: Collection[str] | None = None,
     ) -> Graph:
         """With `loss`, the first output is one and all float parameters but buffers train. `batch_axes` is by name."""
+        images = self._images()
         sequence_axes = {
             name: int(axis == 0)
             for name, axis in batch_axes.items()
             if len(self.inputs[name].shape) >= (3 if is_float(self.inputs[name].dtype) else 2)
             and (sequences is None or name in sequences)
+            and self.inputs[name] not in images
         }
         graph = factor(self, {**outputs, **self._assignments(outputs)}, loss, batch_axes, sequence_axes)
         return replace(graph, trainable=graph.trainable.difference(graph.updates))
+
+    def _images(self) -> set[Term]:
+        """What a convolution reads with its axes in place. The second of those counts channels, not tokens."""
+        found: set[Term] = set()
+        for term in reversed(self.terms):
+            if term.op in ("conv", "conv_transpose"):
+                found.add(term.inputs[0])
+            elif term in found and term.op != TRANSPOSE:
+                found.update(one for one in term.inputs if term.op == RESHAPE or one.shape[:2] == term.shape[:2])
+        return found
 
     def _assignments(self, outputs: Mapping[str, Term]) -> dict[str, Term]:
         assignments, names = {}, dict[Term, str]()

@@ -3,22 +3,21 @@
 from typing import Any
 
 from cuda_kernels import launch
+from cuda_kernels.cpu.attention import mask_and_bias
 from cuda_kernels.dtypes import wide
 from cuda_kernels.gpu import cudnn_attention, tiled_attention
 from cuda_kernels.launch import Array
 
 
-def attention(
-    q: Array, k: Array, v: Array, seed: Array, key_mask: Array = None, **attributes: Any
-) -> tuple[Array, Array]:
+def attention(q: Array, k: Array, v: Array, seed: Array, *masks: Array, **attributes: Any) -> tuple[Array, Array]:
     if _has_no_scores(q, k):
         batch, queries, heads, group, _ = q.shape
         xp = launch.array_module()
         out = xp.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
         return out, xp.full((batch, heads, group, queries), float("-inf"), wide(q.dtype))
-    given = tiled_attention.Attributes(**attributes)
-    fused = cudnn_attention.forward(q, k, v, given) if key_mask is None else None
-    return fused or tiled_attention.forward(q, k, v, seed, key_mask, given)
+    given, (key_mask, bias) = tiled_attention.Attributes(**attributes), mask_and_bias(masks)
+    fused = cudnn_attention.forward(q, k, v, given) if _is_plain(masks, given) else None
+    return fused or tiled_attention.forward(q, k, v, seed, key_mask, given, bias)
 
 
 def attention_backward(
@@ -29,14 +28,22 @@ def attention_backward(
     out: Array,
     logsumexp: Array,
     seed: Array,
-    key_mask: Array = None,
+    *masks: Array,
+    bias_gradient: bool = False,
     **attributes: Any,
 ) -> tuple[Array, ...]:
+    zeros = launch.array_module().zeros
+    dbias = [zeros((*logsumexp.shape, k.shape[1]), q.dtype)] if bias_gradient else []
     if _has_no_scores(q, k):
-        return tuple(launch.array_module().zeros(x.shape, x.dtype) for x in (q, k, v))
-    given = tiled_attention.Attributes(**attributes)
-    fused = cudnn_attention.backward(grad, q, k, v, out, logsumexp, given) if key_mask is None else None
-    return fused or tiled_attention.backward(grad, q, k, v, out, logsumexp, seed, key_mask, given)
+        return *(zeros(x.shape, x.dtype) for x in (q, k, v)), *dbias
+    given, (key_mask, bias) = tiled_attention.Attributes(**attributes), mask_and_bias(masks)
+    fused = cudnn_attention.backward(grad, q, k, v, out, logsumexp, given) if _is_plain(masks, given) else None
+    found = fused or tiled_attention.backward(grad, q, k, v, out, logsumexp, seed, key_mask, given, bias, *dbias)
+    return *found, *dbias
+
+
+def _is_plain(masks: tuple[Array, ...], given: tiled_attention.Attributes) -> bool:
+    return not given.softcap and all(mask is None for mask in masks)
 
 
 def _has_no_scores(q: Array, k: Array) -> bool:

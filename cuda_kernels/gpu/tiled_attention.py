@@ -31,6 +31,7 @@ class Attributes:
     rate: float
     salt: int
     spans: Spans
+    softcap: float = 0.0
 
 
 class Tiling(NamedTuple):
@@ -41,10 +42,12 @@ class Tiling(NamedTuple):
     step: int
 
 
-def forward(q: Array, k: Array, v: Array, seed: Array, key_mask: Array, given: Attributes) -> tuple[Array, Array]:
+def forward(
+    q: Array, k: Array, v: Array, seed: Array, key_mask: Array, given: Attributes, bias: Array = None
+) -> tuple[Array, Array]:
     """No array may be empty, except along the heads' widths."""
     batch, queries, heads, group, _ = q.shape
-    call = _Call((q, k, v), seed, key_mask, given)
+    call = _Call((q, k, v), seed, key_mask, bias, given)
     out = launch.empty((*q.shape[:-1], call.width), q.dtype)
     logsumexp = launch.empty((batch, heads, group, queries), wide(q.dtype))
     call.run("attention", (), batch * heads * group, queries, out, logsumexp, *call.inputs)
@@ -61,14 +64,17 @@ def backward(
     seed: Array,
     key_mask: Array,
     given: Attributes,
+    bias: Array = None,
+    dbias: Array = None,
 ) -> tuple[Array, Array, Array]:
+    """`dbias` holds zeros, and receives the gradient of the broadcast bias."""
     batch, queries, heads, group, _ = q.shape
-    call = _Call((q, k, v, grad, out), seed, key_mask, given)
+    call = _Call((q, k, v, grad, out), seed, key_mask, bias, given)
     *inputs, grad, out = call.inputs
     dq, dk, dv = (launch.empty(x.shape, x.dtype) for x in inputs)
-    facts = launch.empty((logsumexp.size, 4), logsumexp.dtype)
+    facts = launch.empty((logsumexp.size, _fact_bytes(q.dtype, bias is not None)), np.uint8)
     logsumexp = launch.contiguous(logsumexp)
-    call.run("query_gradients", (), batch * heads * group, queries, dq, facts, out, logsumexp, grad, *inputs)
+    call.run("query_gradients", (), batch * heads * group, queries, dq, dbias, facts, out, logsumexp, grad, *inputs)
     both_fit = call.width * logsumexp.itemsize <= 512
     for which in [(True, True)] if both_fit else [(True, False), (False, True)]:
         call.run("key_gradients", which, batch * heads, k.shape[1], dk, dv, facts, grad, *inputs)
@@ -78,26 +84,48 @@ def backward(
 class _Call:
     """What the kernels of one pass share. The inputs are q, k and v, then grad and out for the backward pass."""
 
-    def __init__(self, inputs: tuple[Array, ...], seed: Array, key_mask: Array, given: Attributes) -> None:
+    def __init__(self, inputs: tuple[Array, ...], seed: Array, key_mask: Array, bias: Array, given: Attributes) -> None:
         q, k, v = inputs[:3]
         self.width = _padded_width(q.shape, v.shape)
         self.inputs = [in_aligned_rows(x, self.width) for x in inputs]
         strides = tuple(x.strides for x in self.inputs)
-        problem, self._index_type = _problem(q.shape, k.shape[1], strides, q.itemsize, given)
+        problem, self._index_type = _problem(q.shape, k.shape[1], strides, q.itemsize, _bias_steps(bias), given)
+        self._shaping = bias is not None, bool(given.softcap)
+        bias_type = "void" if bias is None else launch.c_type(bias.dtype)
+        self._scoring = _scoring(wide(q.dtype), bias_type, bool(given.softcap))
         row_indices = None
         if given.rate:
             box = tuple((0, count, stride) for _, count, stride in given.spans)
             row_indices = _row_indices(launch.runtime().name, launch.runtime().current_device(), box)
         real = wide(q.dtype).type
         masks = None if key_mask is None else launch.contiguous(key_mask)
-        self._rest = masks, launch.contiguous(seed), row_indices, problem, real(given.scale), real(1 / (1 - given.rate))
+        numbers = real(given.scale), real(given.softcap), real(1 / (1 - given.rate))
+        self._rest = masks, launch.contiguous(seed), row_indices, bias, problem, *numbers
 
     def run(self, name: str, options: tuple[bool, ...], heads: int, length: int, *arrays: Array) -> None:
         dtype = self.inputs[0].dtype
-        tiling, shared_bytes = fit_tiling(name, dtype, self.width, launch.runtime().architecture())
-        kernel = launch.kernel("attention.cu", name, dtype, self._index_type, self.width, *tiling, *options)
+        tiling, shared_bytes = fit_tiling(name, dtype, self.width, launch.runtime().architecture(), *self._shaping)
+        kernel = launch.kernel(
+            "attention.cu", name, dtype, self._index_type, self._scoring, self.width, *tiling, *options
+        )
         blocks = heads * launch.ceil_div(length, tiling.warps * tiling.rows)
         kernel(blocks, 32 * tiling.warps, *arrays, *self._rest, shared_bytes=shared_bytes)
+
+
+@cache
+def _scoring(real: DType, bias_type: str, capped: bool) -> str:
+    return f"Scores<{launch.c_type(real)}, {bias_type}, {str(capped).lower()}>"
+
+
+def _fact_bytes(dtype: DType, biased: bool) -> int:
+    return 4 * wide(dtype).itemsize + VECTOR_BYTES * biased
+
+
+def _bias_steps(bias: Array) -> Extent:
+    """Along samples, queries, heads, members and keys."""
+    if bias is None:
+        return (0,) * 5
+    return tuple(bias.strides[axis] // bias.itemsize * (bias.shape[axis] > 1) for axis in (0, 3, 1, 2, 4))
 
 
 def in_aligned_rows(x: Array, width: int) -> Array:
@@ -132,7 +160,7 @@ def _padded_width(q_shape: Extent, v_shape: Extent) -> int:
 
 @lru_cache(maxsize=1024)
 def _problem(
-    q_shape: Extent, keys: int, strides: tuple[Extent, ...], itemsize: int, given: Attributes
+    q_shape: Extent, keys: int, strides: tuple[Extent, ...], itemsize: int, bias_steps: Extent, given: Attributes
 ) -> tuple[Any, str]:
     """The struct Problem, and the narrowest type that holds dropout's indices."""
     _, queries, heads, group, _ = q_shape
@@ -149,7 +177,7 @@ def _problem(
         last_row = sum((start + count - 1) * stride for start, count, stride in given.spans)
         index_type = "uint32" if (last_row + 1) * keys <= 2**32 else "uint64"
         dropout = [drop_threshold(given.rate), given.salt, sum(start * stride for start, _, stride in given.spans)]
-    fields = queries, keys, heads, group, *band, *steps.reshape(-1).tolist(), *dropout
+    fields = queries, keys, heads, group, *band, *steps.reshape(-1).tolist(), *bias_steps, *dropout
     return launch.by_value([field % 2**64 for field in fields], np.uint64), index_type
 
 
@@ -170,13 +198,17 @@ def _preferred_tiling(kernel: str, dtype: DType, width: int) -> Tiling:
 
 
 @cache
-def fit_tiling(kernel: str, dtype: DType, width: int, architecture: int) -> tuple[Tiling, int]:
+def fit_tiling(
+    kernel: str, dtype: DType, width: int, architecture: int, biased: bool = False, capped: bool = False
+) -> tuple[Tiling, int]:
     """The preferred tiling, halved until it fits in this device's shared memory, and the bytes that it takes."""
     warps, rows, step = _preferred_tiling(kernel, dtype, width)
+    if biased or capped:  # which take more registers for each score
+        rows = min(rows, 16)
     most = 1024 * _SHARED_KIB.get(architecture, _HOPPER_SHARED_KIB)
     while True:
         kept = warps * rows * (1 if kernel == "attention" else 2)
-        facts = 2 * step * 4 * wide(dtype).itemsize if kernel == "key_gradients" else 0
+        facts = 2 * step * _fact_bytes(dtype, biased) if kernel == "key_gradients" else 0
         needed = (kept + 4 * step) * (width * dtype.itemsize + VECTOR_BYTES) + facts
         if needed <= most:
             return Tiling(warps, rows, step), needed

@@ -43,7 +43,7 @@ def unfold(x: Array, windows: Windows, size: Pair) -> Array:
 def fold(columns: Array, windows: Windows, size: Pair, dtype: DType) -> Array:
     groups, channels, _, _, samples, _, _ = columns.shape
     x = launch.empty((samples, groups, channels, *size), dtype)
-    _run("fold", dtype, x.shape, x, columns, _geometry(windows, size, columns.shape), samples, groups * channels)
+    _run("fold", dtype, x.shape, x, dense(columns), _geometry(windows, size, columns.shape), samples, groups * channels)
     return x
 
 

@@ -3,13 +3,13 @@
 // A block of WARPS warps keeps WARPS * ROWS rows of one head in shared memory: queries, or keys in key_gradients.
 // The other side streams past them, STEP rows at a time. Nothing is summed between blocks, so results are repeatable.
 // Heads are WIDTH wide, in rows that start on 16-byte boundaries. Results are contiguous.
-// Index is the type of dropout's global indices, or void without dropout.
+// Index is the type of dropout's global indices, or void without dropout. Scoring is a Scores<..>.
 #include "random.cuh"
 #include "warp_matrix.cuh"
 
 constexpr double LOG2_E = 1.4426950408889634074;
 
-// Scores are scaled by log2(e), since the hardware's exponential has base 2.
+// The hardware's exponential has base 2.
 DEVICE double power_of_two(double x) { return exp2(x); }
 DEVICE float power_of_two(float x) {
 #ifdef EMULATED
@@ -25,16 +25,20 @@ struct Strides { int64 sample, position, head, member; };
 // Query i sees key j when lowest <= j - i <= highest. A head has `group` members, which share its keys.
 struct Problem {
     int64 queries, keys, heads, group, lowest, highest;
-    Strides q, k, v, grad, out;
+    Strides q, k, v, grad, out, bias;
+    int64 bias_key_stride;
     int64 threshold, salt, first_index;
 };
 
 // What the keys' gradients need to know about a query.
 template <typename Real> struct alignas(16) QueryFacts {
-    Real logsumexp;    // in base 2
+    Real logsumexp;    // in the unit of the scores
     Real expected;     // the mean gradient of its probabilities, without dropout's factor
     uint64 first_index;
 };
+
+// A huge bias, as masks have, rounds a row's total out of its log-sum-exp, so the backward pass adds it up again.
+template <typename Real> struct BiasedQueryFacts : QueryFacts<Real> { alignas(16) Real inverse_total; };
 
 struct Head {
     int sample, head, member;
@@ -93,6 +97,48 @@ struct Visibility {
         });
         return 1;
     }
+};
+
+// Turns products of queries and keys into scores, under a soft cap and with a bias of type B unless that is void.
+template <typename Real, typename B, bool CAPPED> struct Scores {
+    static constexpr bool BIASED = !is_same<B, void>, PLAIN = !BIASED && !CAPPED;
+    static constexpr Real UNIT = PLAIN ? LOG2_E : 1;  // scores are scaled by this, unless that could overflow
+    using Bias = B;
+    using Facts = Choose<BIASED, BiasedQueryFacts<Real>, QueryFacts<Real>>;
+
+    const Problem& p;
+    const Bias* bias;
+    Real scale, softcap;
+
+    DEVICE static Real exponential(Real x) { return power_of_two(PLAIN ? x : x * Real(LOG2_E)); }
+
+    DEVICE static Real probability(Real score, const Facts& facts) {
+        if constexpr (BIASED) return exponential(minimum(score - facts.logsumexp, Real(0))) * facts.inverse_total;
+        else return exponential(score - facts.logsumexp);
+    }
+
+    // Returns the factor that the scores have yet to be multiplied by. Under a cap, `slopes` gets its derivatives.
+    template <bool ROWS_ARE_KEYS, typename Matrix>
+    DEVICE Real make(Matrix& scores, Matrix& slopes, const Visibility& visibility, const Head& head, int query,
+                     int key) const {
+        if constexpr (!PLAIN)
+            scores.each([&](Real& score, int r, int c) {
+                score *= CAPPED ? scale / softcap : scale;
+                if constexpr (CAPPED) {
+                    const Real share = tanh(score);
+                    score = softcap * share, slopes.at[r][c] = 1 - share * share;
+                }
+                if constexpr (BIASED) {
+                    const int i = query + (ROWS_ARE_KEYS ? column_of(c) : row_of(r));
+                    const int j = key + (ROWS_ARE_KEYS ? row_of(r) : column_of(c));
+                    if (i < p.queries && j < p.keys)
+                        score += convert<Real>(head.in(bias, p.bias)[i * p.bias.position + j * p.bias_key_stride]);
+                }
+            });
+        return visibility.hide<ROWS_ARE_KEYS>(scores, query, key, PLAIN ? scale * UNIT : 1);
+    }
+
+    DEVICE static Real before_cap(Real gradient, Real slope) { return CAPPED ? gradient * slope : gradient; }
 };
 
 template <typename Index> struct Dropout {
@@ -155,10 +201,10 @@ template <int BLOCK_ROWS> struct QueryBlock : Head {
 };
 
 // `boost` is dropout's 1 / (1 - rate). `row_indices` holds the global index of each query row, less p.first_index.
-template <typename T, typename Index, int WIDTH, int WARPS, int ROWS, int STEP>
+template <typename T, typename Index, typename Scoring, int WIDTH, int WARPS, int ROWS, int STEP>
 __global__ void __launch_bounds__(WARPS * WARP)
 attention(T* out, Wide<T>* logsumexp, const T* q, const T* k, const T* v, const bool* key_masks, const int64* seed,
-          const int64* row_indices, const Problem p, Wide<T> scale, Wide<T> boost) {
+          const int64* row_indices, const void* bias, const Problem p, Wide<T> scale, Wide<T> softcap, Wide<T> boost) {
     using Real = Wide<T>;
     struct Shared { TileRow<T, WIDTH> queries[WARPS * ROWS], keys[2][STEP], values[2][STEP]; };
     Shared& shared = *dynamic_shared<Shared>();
@@ -167,6 +213,7 @@ attention(T* out, Wide<T>* logsumexp, const T* q, const T* k, const T* v, const 
 
     const int warp_row = threadIdx.x / WARP * ROWS, first = block.first + warp_row, queries = p.queries;
     const Visibility visibility(p, key_masks, block.sample);
+    const Scoring scoring{p, static_cast<const typename Scoring::Bias*>(bias), scale, softcap};
     const Dropout<Index> dropout(p, seed);
     WarpMatrix<Real, ROWS, WIDTH> sum;
     Real peak[ROWS / 8], total[ROWS / 8] = {};  // a lane's total covers its own columns only
@@ -180,7 +227,8 @@ attention(T* out, Wide<T>* logsumexp, const T* q, const T* k, const T* v, const 
     block.template stream_keys<WARPS * WARP>(p, k, v, shared.keys, shared.values, [&](int key, int buffer) {
         if (first >= queries || !visibility.any(first, ROWS, key, STEP)) return;
         auto weights = times_transposed<ROWS>(shared.queries + warp_row, shared.keys[buffer]);
-        const Real factor = visibility.hide<false>(weights, first, key, scale * Real(LOG2_E));
+        decltype(weights) slopes;
+        const Real factor = scoring.template make<false>(weights, slopes, visibility, block, first, key);
         Real shift[ROWS / 8], fade[ROWS / 8];
 #pragma unroll
         for (int r = 0; r < ROWS / 8; ++r) {
@@ -189,12 +237,12 @@ attention(T* out, Wide<T>* logsumexp, const T* q, const T* k, const T* v, const 
             for (int c = 1; c < STEP / QUAD; ++c) highest = fmax(highest, weights.at[r][c]);
             highest = fmax(peak[r], factor * warp_reduce<QUAD>(highest, [](Real a, Real b) { return fmax(a, b); }));
             shift[r] = highest == -infinity<Real>() ? 0 : highest;
-            fade[r] = power_of_two(peak[r] - shift[r]);
+            fade[r] = Scoring::exponential(peak[r] - shift[r]);
             peak[r] = highest, total[r] *= fade[r];
         }
         sum.each([&](Real& x, int r, int) { x *= fade[r]; });
         weights.each([&](Real& weight, int r, int c) {
-            weight = power_of_two(weight * factor - shift[r]);
+            weight = Scoring::exponential(weight * factor - shift[r]);
             total[r] += weight;
             if (!dropout.keeps(first_index[r], key + column_of(c))) weight = 0;
         });
@@ -207,7 +255,8 @@ attention(T* out, Wide<T>* logsumexp, const T* q, const T* k, const T* v, const 
         total[r] = warp_reduce<QUAD>(total[r], Sum{});
         normaliser[r] = total[r] == 0 ? 0 : boost / total[r];
         if (first + row_of(r) < queries && lane() % QUAD == 0)
-            logsumexp[block.first_statistic(p) + first + row_of(r)] = (peak[r] + log2(total[r])) * Real(1 / LOG2_E);
+            logsumexp[block.first_statistic(p) + first + row_of(r)] =
+                (peak[r] + log2(total[r]) * (Scoring::UNIT / Real(LOG2_E))) * (1 / Scoring::UNIT);
     }
     sum.each([&](Real& x, int r, int) { x *= normaliser[r]; });
     store_rows(out + block.row(p, first) * WIDTH, p.heads * p.group * WIDTH, queries - first, sum,
@@ -227,12 +276,12 @@ template <int WIDTH, typename T> DEVICE Wide<T> row_dot(const T* a, const T* b) 
     return warp_reduce<QUAD>(sum, Sum{});
 }
 
-// Also fills `facts`, for key_gradients.
-template <typename T, typename Index, int WIDTH, int WARPS, int ROWS, int STEP>
+// Also fills `facts`, for key_gradients, and unless it is null the visible part of dbias[sample, head, member, i, j].
+template <typename T, typename Index, typename Scoring, int WIDTH, int WARPS, int ROWS, int STEP>
 __global__ void __launch_bounds__(WARPS * WARP)
-query_gradients(T* dq, QueryFacts<Wide<T>>* facts, const T* out, const Wide<T>* logsumexp, const T* grad, const T* q,
-                const T* k, const T* v, const bool* key_masks, const int64* seed, const int64* row_indices,
-                const Problem p, Wide<T> scale, Wide<T> boost) {
+query_gradients(T* dq, T* dbias, typename Scoring::Facts* facts, const T* out, const Wide<T>* logsumexp, const T* grad,
+                const T* q, const T* k, const T* v, const bool* key_masks, const int64* seed, const int64* row_indices,
+                const void* bias, const Problem p, Wide<T> scale, Wide<T> softcap, Wide<T> boost) {
     using Real = Wide<T>;
     struct Shared { TileRow<T, WIDTH> queries[WARPS * ROWS], grads[WARPS * ROWS], keys[2][STEP], values[2][STEP]; };
     Shared& shared = *dynamic_shared<Shared>();
@@ -243,15 +292,33 @@ query_gradients(T* dq, QueryFacts<Wide<T>>* facts, const T* out, const Wide<T>* 
 
     const int warp_row = threadIdx.x / WARP * ROWS, first = block.first + warp_row, queries = p.queries;
     const Visibility visibility(p, key_masks, block.sample);
+    const Scoring scoring{p, static_cast<const typename Scoring::Bias*>(bias), scale, softcap};
     const Dropout<Index> dropout(p, seed);
-    QueryFacts<Real> mine[ROWS / 8];
+    typename Scoring::Facts mine[ROWS / 8];
 #pragma unroll
     for (int r = 0; r < ROWS / 8; ++r) {
         const int query = min(first + row_of(r), queries - 1);
         const Real known = logsumexp[block.first_statistic(p) + query];
-        mine[r].logsumexp = known == -infinity<Real>() ? 0 : known * Real(LOG2_E);
+        mine[r].logsumexp = known == -infinity<Real>() ? 0 : known * Scoring::UNIT;
         mine[r].expected = row_dot<WIDTH>(grad + query * p.grad.position, out + query * p.out.position) / boost;
         mine[r].first_index = dropout.first_index(p, row_indices, block.row(p, query));
+    }
+    if constexpr (Scoring::BIASED) {
+        Real total[ROWS / 8] = {};
+#pragma unroll
+        for (int r = 0; r < ROWS / 8; ++r) mine[r].inverse_total = 1;
+        block.template stream_keys<WARPS * WARP>(p, k, v, shared.keys, shared.values, [&](int key, int buffer) {
+            if (first >= queries || !visibility.any(first, ROWS, key, STEP)) return;
+            auto scores = times_transposed<ROWS>(shared.queries + warp_row, shared.keys[buffer]);
+            decltype(scores) slopes;
+            scoring.template make<false>(scores, slopes, visibility, block, first, key);
+            scores.each([&](Real& score, int r, int) { total[r] += Scoring::probability(score, mine[r]); });
+        });
+#pragma unroll
+        for (int r = 0; r < ROWS / 8; ++r) {
+            total[r] = warp_reduce<QUAD>(total[r], Sum{});
+            mine[r].inverse_total = total[r] == 0 ? 0 : 1 / total[r];
+        }
     }
 #pragma unroll
     for (int r = 0; r < ROWS / 8; ++r)
@@ -262,11 +329,18 @@ query_gradients(T* dq, QueryFacts<Wide<T>>* facts, const T* out, const Wide<T>* 
     block.template stream_keys<WARPS * WARP>(p, k, v, shared.keys, shared.values, [&](int key, int buffer) {
         if (first >= queries || !visibility.any(first, ROWS, key, STEP)) return;
         auto scores = times_transposed<ROWS>(shared.queries + warp_row, shared.keys[buffer]);
-        const Real factor = visibility.hide<false>(scores, first, key, scale * Real(LOG2_E));
+        decltype(scores) slopes;
+        const Real factor = scoring.template make<false>(scores, slopes, visibility, block, first, key);
         auto dscores = times_transposed<ROWS>(shared.grads + warp_row, shared.values[buffer]);
         dscores.each([&](Real& x, int r, int c) {
-            const Real weight = power_of_two(scores.at[r][c] * factor - mine[r].logsumexp);
+            const Real weight = Scoring::probability(scores.at[r][c] * factor, mine[r]);
             x = weight * ((dropout.keeps(mine[r].first_index, key + column_of(c)) ? x : 0) - mine[r].expected);
+            if constexpr (Scoring::BIASED) {
+                const int i = first + row_of(r), j = key + column_of(c);
+                if (dbias && i < queries && j < p.keys)
+                    dbias[(block.first_statistic(p) + i) * p.keys + j] = convert<T>(x * boost);
+            }
+            x = Scoring::before_cap(x, slopes.at[r][c]);
         });
         add_product(sum, dscores, shared.keys[buffer]);
     });
@@ -278,15 +352,19 @@ query_gradients(T* dq, QueryFacts<Wide<T>>* facts, const T* out, const Wide<T>* 
 
 // The gradients of the keys, the values or both: two wide sums do not fit in the registers together.
 // Queries past the end arrive as zeros, and so add nothing.
-template <typename T, typename Index, int WIDTH, int WARPS, int ROWS, int STEP, bool OF_KEYS, bool OF_VALUES>
+template <typename T, typename Index, typename Scoring, int WIDTH, int WARPS, int ROWS, int STEP, bool OF_KEYS,
+          bool OF_VALUES>
 __global__ void __launch_bounds__(WARPS * WARP)
-key_gradients(T* dk, T* dv, const QueryFacts<Wide<T>>* facts, const T* grad, const T* q, const T* k, const T* v,
-              const bool* key_masks, const int64* seed, const int64*, const Problem p, Wide<T> scale, Wide<T> boost) {
+key_gradients(T* dk, T* dv, const typename Scoring::Facts* facts, const T* grad, const T* q, const T* k, const T* v,
+              const bool* key_masks, const int64* seed, const int64*, const void* bias, const Problem p, Wide<T> scale,
+              Wide<T> softcap, Wide<T> boost) {
     using Real = Wide<T>;
-    constexpr int THREADS = WARPS * WARP, BLOCK_ROWS = WARPS * ROWS, FACT_BYTES = sizeof(QueryFacts<Real>);
+    using Facts = typename Scoring::Facts;
+    constexpr int THREADS = WARPS * WARP, BLOCK_ROWS = WARPS * ROWS, FACT_BYTES = sizeof(Facts);
+    static_assert(FACT_BYTES == 4 * sizeof(Real) + 16 * Scoring::BIASED, "the host allocates so much");
     struct Shared {
         TileRow<T, WIDTH> keys[BLOCK_ROWS], values[BLOCK_ROWS], queries[2][STEP], grads[2][STEP];
-        QueryFacts<Real> facts[2][STEP];
+        Facts facts[2][STEP];
     };
     Shared& shared = *dynamic_shared<Shared>();
     const int queries = p.queries, keys = p.keys;
@@ -300,9 +378,10 @@ key_gradients(T* dk, T* dv, const QueryFacts<Wide<T>>* facts, const T* grad, con
     const int begin = max(0, block_first - int(p.highest));
     const int end = min(queries, min(block_first + BLOCK_ROWS, keys) - int(p.lowest));
     const Visibility visibility(p, key_masks, block.sample);
+    const Scoring scoring{p, static_cast<const typename Scoring::Bias*>(bias), scale, softcap};
     const Dropout<Index> dropout(p, seed);
     WarpMatrix<Real, ROWS, WIDTH> key_sum, value_sum;
-    Head fetched = block;
+    Head fetched = block, next = block;
     int fetched_query = begin, next_query = begin;
 
     const auto fetch = [&](int, int buffer) {
@@ -316,17 +395,19 @@ key_gradients(T* dk, T* dv, const QueryFacts<Wide<T>>* facts, const T* grad, con
     };
     stream(max(0, (end - begin + STEP - 1) / STEP) * p.group, fetch, [&](int, int buffer) {
         const int query = next_query;
-        if ((next_query += STEP) >= end) next_query = begin;
+        const Head head = next;
+        if ((next_query += STEP) >= end) next_query = begin, ++next.member;
         if (first >= keys || !visibility.any(query, STEP, first, ROWS)) return;
         auto weights = times_transposed<ROWS>(shared.keys + warp_row, shared.queries[buffer]);
-        const Real factor = visibility.hide<true>(weights, query, first, scale * Real(LOG2_E));
-        decltype(weights) dscores;
+        decltype(weights) dscores, slopes;
+        const Real factor = scoring.template make<true>(weights, slopes, visibility, head, query, first);
         if constexpr (OF_KEYS) dscores = times_transposed<ROWS>(shared.values + warp_row, shared.grads[buffer]);
         weights.each([&](Real& weight, int r, int c) {
-            const QueryFacts<Real> of_query = shared.facts[buffer][column_of(c)];
+            const Facts of_query = shared.facts[buffer][column_of(c)];
             const bool kept = dropout.keeps(of_query.first_index, first + row_of(r));
-            weight = power_of_two(weight * factor - of_query.logsumexp);
-            dscores.at[r][c] = weight * ((kept ? dscores.at[r][c] : 0) - of_query.expected);
+            weight = Scoring::probability(weight * factor, of_query);
+            const Real dscore = weight * ((kept ? dscores.at[r][c] : 0) - of_query.expected);
+            dscores.at[r][c] = Scoring::before_cap(dscore, slopes.at[r][c]);
             if (!kept) weight = 0;
         });
         if constexpr (OF_VALUES) add_product(value_sum, weights, shared.grads[buffer]);

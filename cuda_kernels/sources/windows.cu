@@ -78,7 +78,8 @@ __global__ void unfold(T* columns, const T* x, const Windows w, int64 samples, i
         }
 }
 
-template <typename T> __global__ void fold(T* x, const Wide<T>* columns, const Windows w, int64 samples, int64 channels) {
+template <typename T>
+__global__ void fold(T* x, const Wide<T>* columns, const Windows w, int64 samples, int64 channels) {
     const Element at(w.down.length, w.across.length);
     if (!at.exists) return;
     const int64 sample = uint32(at.plane) / uint32(channels), channel = at.plane - sample * channels;

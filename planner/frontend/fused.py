@@ -1,6 +1,7 @@
 """What the functions of `planner.nn` share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from mesh.errors import InputError
@@ -17,6 +18,21 @@ def apply(op: str, inputs: Sequence[Array], shape: Shape, dtype: DType, **attrib
     from planner.frontend import eager  # planning needs no kernels
 
     return eager.run(op, inputs, shape, dtype, **attributes)
+
+
+@contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Prefixes the names of the ops traced inside it. Scopes nest."""
+    recording = RECORDING.get()
+    if recording is None:
+        yield
+        return
+    outer = recording.builder.scope
+    recording.builder.scope = f"{outer}.{name}" if outer else str(name)
+    try:
+        yield
+    finally:
+        recording.builder.scope = outer
 
 
 def misfit(function: str, wanted: str, *arrays: Array) -> InputError:

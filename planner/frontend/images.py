@@ -9,7 +9,7 @@ import numpy as np
 from mesh.checks import real_number, whole_number
 from mesh.errors import InputError
 from planner.frontend.dtypes import floating, promoted
-from planner.frontend.fused import Array, apply, misfit
+from planner.frontend.fused import Array, apply, misfit, scope
 from strategy.graph import DType, Shape, is_float, widened
 from strategy.ops.windows import window_count
 
@@ -131,7 +131,7 @@ def _pool(
     if axes not in (1, 2) or not is_float(x.dtype):
         raise misfit(op, "floats x[b, c, h(, w)]", x)
     window = _pair(op, "kernel_size", kernel_size, axes, 1)
-    geometry = _geometry(op, axes, kernel_size if stride in (None, (), []) else stride, padding, dilation)  # type: ignore[arg-type]
+    geometry = _geometry(op, axes, kernel_size if stride in (None, (), []) else stride, padding, dilation)
     if any(2 * margin > length for margin, length in zip(geometry["padding"], window, strict=True)):
         raise InputError(
             f"The padding of nn.{op} must be at most half of kernel_size={kernel_size!r}, not {padding!r}."
@@ -214,7 +214,8 @@ def batch_norm(
     if training:
         if prod(x.shape) == x.shape[1]:
             raise misfit("batch_norm", "more than one value for each channel in training", x)
-        statistics = apply("moments", [channels], (2, x.shape[1]), widened(dtype))
+        with scope("batch_norm"):
+            statistics = apply("moments", [channels], (2, x.shape[1]), widened(dtype))
         share = real_number(momentum, "The momentum of nn.batch_norm", 0, 1)
         running = [
             None if old is None else (old * (1 - share) + statistics[row] * share).astype(old.dtype)
@@ -223,7 +224,7 @@ def batch_norm(
     elif running_mean is None or running_var is None:
         raise InputError("nn.batch_norm needs running_mean and running_var, unless training=True.")
     else:
-        statistics = np.stack(running)
+        statistics = np.stack([running_mean, running_var])
     settings = {"training": bool(training), "eps": real_number(eps, "eps", 0, 1e30)}
     y = apply("batch_norm", [channels, statistics, *affine], channels.shape, dtype, **settings)
     return y.reshape(x.shape), running[0], running[1]

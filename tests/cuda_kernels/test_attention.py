@@ -45,6 +45,29 @@ def test_other_types_with_dropout_indices_across_2_to_the_32(backend, dtype):
     check_attention(backend, replace(CASES["everything"], first_sample=2**32 // (85 * 2 * 90) - 1), dtype)
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("shape", [(2, 2, 2, 70, 90), (1, 2, 1, 1, 90), (2, 1, 2, 70, 1)], ids=str)
+def test_a_bias_under_a_cap_with_everything_else(backend, shape, dtype):
+    case = replace(CASES["everything"], heads=2, queries=70, offset=15, softcap=1.5)
+    check_attention(backend, case, dtype, bias=np.random.default_rng(1).standard_normal(shape, np.float32))
+
+
+def test_a_cap_alone(backend):
+    check_attention(backend, replace(CASES["causal, several tiles"], softcap=0.5), BFLOAT16)
+
+
+@pytest.mark.parametrize("empty", ["batch", "queries", "keys", "heads"])
+def test_a_bias_with_empty_shards(backend, empty):
+    check_attention(backend, AttentionCase(**{empty: 0}), FLOAT32, bias=np.ones((1,) * 5, np.float32))
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
+def test_a_row_that_a_bias_masks_wholly_gives_zeros_or_the_mean_as_in_pytorch(backend, hidden):
+    visible = np.tri(37, 37, -3, bool)
+    bias = np.where(visible, 0, hidden).astype(np.float32).reshape(1, 1, 1, 37, 37)
+    check_attention(backend, AttentionCase(causal=False), FLOAT32, bias=bias)
+
+
 def test_16_bit_types_without_tensor_cores(backend, monkeypatch):
     def as_for_volta(file, name, *template):
         return launch.generated_kernel(f'#define WITHOUT_TENSOR_CORES\n#include "{file}"', name, *template)

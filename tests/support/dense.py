@@ -34,6 +34,7 @@ class AttentionCase:
     rate: float = 0.0
     masked: bool = False
     first_sample: int = 0
+    softcap: float = 0.0
 
     @property
     def attributes(self):
@@ -46,6 +47,7 @@ class AttentionCase:
             (0, self.group, 1),
         )
         fields = {name: getattr(self, name) for name in ("causal", "window", "offset", "rate")}
+        fields |= {"softcap": self.softcap} if self.softcap else {}
         return {"scale": max(self.width, 1) ** -0.5, "salt": 11, "spans": spans, **fields}
 
     def draw(self, dtype):
@@ -61,29 +63,35 @@ class AttentionCase:
         return *(rng.standard_normal(shape).astype(dtype) for shape in shapes), mask
 
 
-def attention_reference(grad, q, k, v, mask, *, scale, causal, window, offset, rate, salt, spans):
-    """out, logsumexp, dq, dk and dv, from the whole score matrix."""
+def attention_reference(grad, q, k, v, mask, *, scale, causal, window, offset, rate, salt, spans, softcap=0, bias=None):
+    """out, logsumexp, dq, dk, dv and any bias's gradient, from the whole score matrix."""
     grad, q, k, v = (x.astype(np.float64) for x in (grad, q, k, v))
     positions, columns = offset + np.arange(q.shape[1])[:, None], np.arange(k.shape[1])
     visible = ((columns <= positions) | (not causal)) & ((columns > positions - window) | (window == 0))
     if mask is not None:
         visible = visible & mask[:, None, None, None, :]
-    scores = np.where(visible, scale * _einsum("bshgd,bthd->bhgst", q, k), -np.inf)
+    scores, slopes = scale * _einsum("bshgd,bthd->bhgst", q, k), 1
+    if softcap:
+        scores, slopes = softcap * np.tanh(scores / softcap), np.cosh(scores / softcap) ** -2
+    scores = np.where(visible, scores if bias is None else scores + bias.astype(np.float64), -np.inf)
     logsumexp = np.logaddexp.reduce(scores, axis=-1, initial=-np.inf)
     weights = np.exp(scores - np.where(np.isinf(logsumexp), 0, logsumexp)[..., None])
+    weights /= np.maximum(weights.sum(axis=-1, keepdims=True), 1)
     kept = 1
     if rate:
         rows = sum(np.ix_(*(np.arange(start, start + count) * stride for start, count, stride in spans)))
         indices = rows.reshape(q.shape[:-1]).transpose(0, 2, 3, 1)[..., None] * len(columns) + columns
         kept = is_kept(random_key(SEED, salt), indices, drop_threshold(rate)) / (1 - rate)
     dweights = kept * _einsum("bshge,bthe->bhgst", grad, v)
-    dscores = scale * weights * (dweights - (weights * dweights).sum(axis=-1, keepdims=True))
+    dbias = weights * (dweights - (weights * dweights).sum(axis=-1, keepdims=True))
+    dscores = scale * slopes * dbias
     return (
         _einsum("bhgst,bthe->bshge", kept * weights, v),
         logsumexp,
         _einsum("bhgst,bthd->bshgd", dscores, k),
         _einsum("bhgst,bshgd->bthd", dscores, q),
         _einsum("bhgst,bshge->bthe", kept * weights, grad),
+        *([] if bias is None else [dbias]),
     )
 
 
@@ -91,15 +99,16 @@ def _einsum(subscripts, a, b):
     return np.einsum(subscripts, a, b, optimize=a.size > 0 and b.size > 0)
 
 
-def check_attention(backend, case, dtype, place=None):
+def check_attention(backend, case, dtype, place=None, bias=None):
     """Compares both passes with the reference. `place` puts grad, q, k and v on the device."""
     *inputs, mask = case.draw(dtype)
-    out, logsumexp, *gradients = attention_reference(*inputs, mask, **case.attributes)
+    out, logsumexp, *gradients = attention_reference(*inputs, mask, **case.attributes, bias=bias)
+    wanted = {} if bias is None else {"bias_gradient": True}
     with backend.activate():
         grad, q, k, v = place(*inputs) if place else map(backend.from_host, inputs)
-        rest = [backend.from_host(x) for x in (SEED, mask) if x is not None]
+        rest = [backend.from_host(x) for x in (SEED, mask, bias) if x is not None]
         forward = backend.kernels["attention"](q, k, v, *rest, **case.attributes)
-        backward = backend.kernels["attention_backward"](grad, q, k, v, *forward, *rest, **case.attributes)
+        backward = backend.kernels["attention_backward"](grad, q, k, v, *forward, *rest, **case.attributes, **wanted)
     assert_close(backend.to_host(forward[0]), out, dtype)
     assert forward[1].dtype == (FLOAT64 if dtype == FLOAT64 else FLOAT32)
     np.testing.assert_allclose(backend.to_host(forward[1]), logsumexp, rtol=0, atol=10 * TOLERANCE[forward[1].dtype])

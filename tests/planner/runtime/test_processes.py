@@ -20,7 +20,7 @@ from support.fake_nccl import on_fake_nccl
 from support.launching import MESHPLAN, PROGRAM, ROOT, mpiexec, run
 from support.zoo import ZOO, decoder
 
-MODELS = ["mlp", "gpt2", "mistral_in_bfloat16", "gpt2_forward_only", "routed_experts"]
+MODELS = ["mlp", "gpt2", "mistral_in_bfloat16", "gpt2_forward_only", "routed_experts", "running_statistics"]
 FAKE_PLANS = [(name, number) for name in MODELS for number in range(12 if name == "mlp" else 4)]
 
 

@@ -23,7 +23,7 @@ from support.tables import awkward_tables, random_table_plan
 from support.zoo import ZOO, decoder, normal, traced
 
 SETTINGS = {"lr": 0.05, "eps": 1e-3, "betas": (0.8, 0.9), "weight_decay": 0.1, "max_norm": 0.7, "seed": 3}
-MODELS = ["mlp", "gpt2", "mistral", "gpt2_with_adapters", "routed_experts"]
+MODELS = ["mlp", "gpt2", "mistral", "gpt2_with_adapters", "routed_experts", "running_statistics"]
 
 
 def plan_for(graph, seed, optimizer="adamw"):
