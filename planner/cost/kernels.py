@@ -88,7 +88,7 @@ def _conv_workspace(routine: Routine, step: Step, sizes: Sequence[Numbers]) -> N
     """A tile in the wide type, the copies that its product may make, and one of the weight."""
     groups, filters, taps, windows, across = _conv_lengths(routine, step, sizes)
     each = groups * (taps + filters)
-    tile = np.minimum(each * windows, np.maximum(CONV_TILE_ELEMENTS, each * across))
+    tile: Numbers = np.minimum(each * windows, np.maximum(CONV_TILE_ELEMENTS, each * across))
     return (2 * tile + groups * filters * taps) * widened(step.inputs[0].dtype).itemsize
 
 
