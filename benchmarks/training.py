@@ -74,13 +74,13 @@ def run_peer(job, kind, may_allocate, take_device):
     return {"seconds": seconds, "held": torch.cuda.max_memory_reserved(), "used": torch.cuda.max_memory_allocated()}
 
 
-def our_trainer(plan, backend):
+def our_trainer(plan, backend, replay=True):
     with backend.activate():
         shapes = {name: plan.graph.tensors[index].shape for name, index in plan.graph.parameters.items()}
         # Drawn on the host, a billion weights would take longer than all the rest.
         drawn = backend.from_host(np.random.default_rng(0).standard_normal(1_000_003, np.float32) / 50)
         weights = {name: backend.xp.resize(drawn, shape) + (len(shape) == 1) for name, shape in shapes.items()}
-    return planner.Trainer(plan, weights, lr=1e-4, backends={0: backend})
+    return planner.Trainer(plan, weights, lr=1e-4, replay=replay, backends={0: backend})
 
 
 def run_ours(job, may_allocate, take_device):
@@ -118,7 +118,7 @@ def print_kernel_times(plan, batch):
 
     backend = open_backend("cuda")
     backend.kernels = {name: partial(timed, name, kernel) for name, kernel in backend.kernels.items()}
-    trainer = our_trainer(plan, backend)
+    trainer = our_trainer(plan, backend, replay=False)
     for _ in range(2):
         calls.clear()
         trainer.step(batch)

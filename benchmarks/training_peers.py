@@ -5,7 +5,7 @@ import transformers
 
 
 def build(config, device):
-    settings = transformers.AutoConfig.for_model(**config, use_cache=False)
+    settings = transformers.AutoConfig.for_model(**config, use_cache=False, bos_token_id=None, eos_token_id=None)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="sdpa").train()
 

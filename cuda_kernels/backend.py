@@ -18,11 +18,11 @@ from cuda_kernels import launch
 from cuda_kernels.launch import Array
 from mesh.errors import InputError, suggest
 
-__all__ = ["Array", "Backend", "CudaBackend", "NumpyBackend", "cuda_device_count", "open_backend"]
+__all__ = ["Array", "Backend", "CudaBackend", "NumpyBackend", "cuda_device_count", "kernel_table", "open_backend"]
 
 
 @cache
-def _kernel_table(package: str) -> Mapping[str, Callable[..., Any]]:
+def kernel_table(package: str) -> Mapping[str, Callable[..., Any]]:
     table: dict[str, Callable[..., Any]] = {}
     for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
         table |= getattr(importlib.import_module(module.name), "KERNELS", {})
@@ -64,7 +64,7 @@ class Backend(ABC):
 class NumpyBackend(Backend):
     def __init__(self, index: int = 0) -> None:
         self.name, self.index, self.xp = "numpy", index, np
-        self.kernels = _kernel_table("cuda_kernels.cpu")
+        self.kernels = kernel_table("cuda_kernels.cpu")
 
     def activate(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")  # a device makes infinities and NaN silently too
@@ -85,7 +85,7 @@ class NumpyBackend(Backend):
 class CudaBackend(Backend):
     def __init__(self, runtime: launch.Runtime, index: int) -> None:
         self.name, self.index, self.xp = runtime.name, index, runtime.xp
-        self.kernels = _kernel_table("cuda_kernels.gpu")
+        self.kernels = kernel_table("cuda_kernels.gpu")
         self._runtime = runtime
 
     def activate(self) -> AbstractContextManager[object]:
@@ -106,6 +106,16 @@ class CudaBackend(Backend):
     def copy(self, destination: Array, source: Array) -> None:
         with self.activate():
             self._runtime.copy(destination, source)
+
+    def upload(self, destination: Array, source: Array) -> None:
+        """Fill a contiguous array on this device from one on the host."""
+        with self.activate():
+            self._runtime.upload(destination, source)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
+        """What `work` launches, as a CUDA graph to call with this device active. None if it has no room for one."""
+        with self.activate():
+            return self._runtime.capture(work)
 
 
 @cache

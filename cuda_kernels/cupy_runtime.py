@@ -1,6 +1,6 @@
 """Real CUDA devices, through CuPy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
 
+from cuda_kernels.capture import capture
 from cuda_kernels.compiler import compile_kernel
 from cuda_kernels.launch import Array, Extent, Kernel
 
@@ -81,6 +82,12 @@ class CupyRuntime:
 
     def to_host(self, array: Array) -> Array:
         return array.get()
+
+    def upload(self, destination: Array, source: Array) -> None:
+        destination.set(source)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
+        return capture(work)
 
     def copy(self, destination: Array, source: Array) -> None:
         if not source.size:

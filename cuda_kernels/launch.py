@@ -13,7 +13,7 @@
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -61,6 +61,12 @@ class Runtime(Protocol):
     def from_host(self, array: Array) -> Array: ...
 
     def to_host(self, array: Array) -> Array: ...
+
+    def upload(self, destination: Array, source: Array) -> None:
+        """Fill a contiguous array from one on the host, which may be changed as soon as this returns."""
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
+        """A function that launches all that `work` does, which itself runs nothing. None if memory is too short."""
 
     def copy(self, destination: Array, source: Array) -> None:
         """Copy between contiguous arrays, from any device to the current one, in order with the work on both."""

@@ -1,11 +1,11 @@
 """Gradient norms and weight updates. The NumPy twins in `cpu.optimizer` describe each kernel."""
 
-import math
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
 
 from cuda_kernels import launch
+from cuda_kernels.cpu.optimizer import adamw_settings
 from cuda_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from cuda_kernels.gpu.pieces import THREADS, tables
 from cuda_kernels.launch import Array, ceil_div
@@ -32,13 +32,14 @@ def sum_of_squares(*arrays: Array) -> Array:
 def _update(
     rule: str,
     settings: Sequence[float],
+    stored: Array | None,
     tensors: Sequence[Sequence[Array]],
     copies: Sequence[Array | None],
     decays: Sequence[float],
     squared_norm: Array,
     max_norm: float | None,
 ) -> None:
-    """`settings` fill the rule's struct. `tensors` holds the masters, the gradients, then each of the rule's states."""
+    """`settings` or `stored` fill the rule's struct. `tensors` holds the masters, the gradients, then each state."""
     address = launch.runtime().address
     by_dtype: defaultdict[DType, list[list[int]]] = defaultdict(list)
     for copy, decay, *arrays in zip(copies, decays, *tensors, strict=True):
@@ -54,12 +55,12 @@ def _update(
             row[2:4] = address(copy), _FLOAT_TYPES[copy.dtype]
         if size:
             by_dtype[dtype].append(row)
-    clipping = (None, 0.0) if max_norm is None else (squared_norm, float(max_norm))
+    clipping = squared_norm, float(max_norm or 0)
     for dtype, fields in by_dtype.items():
         template = dtype, f"{rule}<{launch.c_type(dtype)}>", _UPDATE_BLOCK_ELEMENTS
         for table in tables([ceil_div(row[0], _UPDATE_BLOCK_ELEMENTS) for row in fields], fields):
             kernel = launch.kernel("optimizer.cu", "update", *template, table.capacity)
-            kernel(table.blocks, THREADS, table.argument, launch.by_value(settings, dtype), *clipping)
+            kernel(table.blocks, THREADS, table.argument, launch.by_value(settings, dtype), stored, *clipping)
 
 
 def adamw(
@@ -77,12 +78,11 @@ def adamw(
     eps: float,
     step: int,
     max_norm: float | None,
+    stored: Array | None = None,
 ) -> None:
-    root_correction = math.sqrt(1 - beta2**step)
-    step_size = lr * root_correction / (1 - beta1**step)
-    settings = lr, step_size, eps * root_correction, beta1, 1 - beta1, beta2, 1 - beta2
+    settings = adamw_settings(lr, beta1, beta2, eps, step)
     tensors = masters, gradients, first_moments, second_moments
-    _update("AdamW", settings, tensors, copies, decays, squared_norm, max_norm)
+    _update("AdamW", settings, stored, tensors, copies, decays, squared_norm, max_norm)
 
 
 def sgd(
@@ -96,11 +96,13 @@ def sgd(
     lr: float,
     momentum: float,
     max_norm: float | None,
+    stored: Array | None = None,
 ) -> None:
+    common = copies, decays, squared_norm, max_norm
     if velocities:
-        _update("Momentum", (lr, momentum), (masters, gradients, velocities), copies, decays, squared_norm, max_norm)
+        _update("Momentum", (lr, momentum), stored, (masters, gradients, velocities), *common)
     else:
-        _update("Descent", (lr,), (masters, gradients), copies, decays, squared_norm, max_norm)
+        _update("Descent", (lr,), stored, (masters, gradients), *common)
 
 
 KERNELS = {"sum_of_squares": sum_of_squares, "adamw": adamw, "sgd": sgd}

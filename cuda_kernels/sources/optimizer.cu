@@ -58,6 +58,9 @@ template <typename T> struct AdamW {
     static constexpr int STATES = 2;
     T lr, step_size, eps, beta1, rest1, beta2, rest2;  // step_size and eps include the bias corrections
 
+    static DEVICE AdamW from(const double* s) {
+        return {T(s[0]), T(s[1]), T(s[2]), T(s[3]), T(s[4]), T(s[5]), T(s[6])};
+    }
     DEVICE T operator()(T weight, T gradient, T decay, T* moments) const {
         moments[0] = beta1 * moments[0] + rest1 * gradient;
         moments[1] = beta2 * moments[1] + rest2 * (gradient * gradient);
@@ -69,6 +72,7 @@ template <typename T> struct Momentum {
     static constexpr int STATES = 1;
     T lr, momentum;
 
+    static DEVICE Momentum from(const double* s) { return {T(s[0]), T(s[1])}; }
     DEVICE T operator()(T weight, T gradient, T decay, T* velocity) const {
         *velocity = momentum * *velocity + (gradient + decay * weight);
         return weight - lr * *velocity;
@@ -79,16 +83,22 @@ template <typename T> struct Descent {
     static constexpr int STATES = 0;
     T lr;
 
+    static DEVICE Descent from(const double* s) { return {T(s[0])}; }
     DEVICE T operator()(T weight, T gradient, T decay, T*) const { return weight - lr * (gradient + decay * weight); }
 };
 
-// Clips, updates and narrows in one pass. A null squared_norm means no clipping.
+// Clips, updates and narrows in one pass. A max_norm of 0 means no clipping.
+// Under a norm that is not finite only the copies are written. `settings`, unless null, replace the rule's own.
 template <typename T, typename Rule, int BLOCK_ELEMENTS, int WORDS>
 __global__ void __launch_bounds__(THREADS)
-update(const __grid_constant__ Table<WORDS> table, const Rule rule, const double* squared_norm, double max_norm) {
+update(const __grid_constant__ Table<WORDS> table, Rule rule, const double* settings, const double* squared_norm,
+       double max_norm) {
     constexpr int N = 16 / sizeof(T), ARRAYS = 2 + Rule::STATES;  // the master, the gradient, then the states
     const Piece<WORDS> piece(table);
-    const T scale = squared_norm ? minimum(1.0, max_norm / (sqrt(*squared_norm) + 1e-6)) : 1.0;
+    if (settings) rule = Rule::from(settings);
+    const double norm = squared_norm ? sqrt(*squared_norm) : 0.0;
+    const bool applies = norm < infinity<double>();
+    const T scale = max_norm > 0 ? minimum(1.0, max_norm / (norm + 1e-6)) : 1.0;
     const T decay = __longlong_as_double(piece[DECAY]);
     int64 address_bits = piece[COPY];
     for (int a = 0; a < ARRAYS; ++a) address_bits |= piece[MASTER + a];
@@ -103,7 +113,7 @@ update(const __grid_constant__ Table<WORDS> table, const Rule rule, const double
             for (int i = 0; i < N; ++i) {
                 T element[ARRAYS];
                 for (int a = 0; a < ARRAYS; ++a) element[a] = arrays[a][i];
-                element[0] = rule(element[0], scale * element[1], decay, element + 2);
+                if (applies) element[0] = rule(element[0], scale * element[1], decay, element + 2);
                 for (int a = 0; a < ARRAYS; ++a) arrays[a][i] = element[a];
             }
 #pragma unroll

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from math import isfinite
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
 import numpy as np
 
 from cuda_kernels import Array, Backend
+from cuda_kernels.backend import CudaBackend
 from cuda_kernels.transport import AllReduce, RankWork
 from planner.runtime.assembly import Assembly
 from planner.runtime.calls import BoundCall
 from planner.runtime.experts import BoundRoutedStep
+from planner.runtime.feed import Feed, Part
 from planner.runtime.movement import BoundReshard, BoundTransfer, place_of
 from planner.runtime.state import RankState, Update, read_box
 from strategy import program as actions
-from strategy.graph import Graph
+from strategy.graph import DType, Graph
 from strategy.lowering.chains import scaled_sum
 from strategy.ops.experts import ROUTED_STEPS
 from strategy.program import Buffer, Instruction, Phase, Place, Program
@@ -33,6 +35,17 @@ class StepRequest(NamedTuple):
     update: Update | None  # None leaves the weights as they are
     outputs: Mapping[str, Assembly]  # these are handed over, and the others dropped
     gradients: Mapping[int, Assembly]
+    feeds: Mapping[int, Feed] = {}  # of the ranks whose inputs, seed and update's settings are on their GPU already
+
+
+class _SquaredNorm(NamedTuple):
+    """Only reading it waits for the device."""
+
+    array: Array
+    backend: Backend
+
+    def __float__(self) -> float:
+        return float(self.backend.to_host(self.array)[0])
 
 
 class Interpreter:
@@ -47,9 +60,21 @@ class Interpreter:
         self._everyone = tuple(rank for one in program.stages for rank in one.mesh.process_ids)
         self._bound: dict[Hashable, Any] = {}
         self._loaded: dict[Hashable, Array] = {}
-        self._squared_norm = 0.0
+        self._squared_norm: SupportsFloat = 0.0
 
-    def step(self, request: StepRequest) -> RankWork[float]:
+    def loads(self) -> Iterator[tuple[Part, DType]]:
+        """The parts of the inputs and of the seed that a step reads."""
+        wanted = {
+            (action.tensor, writes[0].sharding, writes[0].dtype): None
+            for phase in self._stage.passes.values()
+            for action, _, writes, _ in phase.instructions
+            if isinstance(action, actions.Load) and action.tensor not in self._graph.constants
+        }
+        for tensor, sharding, dtype in wanted:
+            for place in self._places:
+                yield (tensor, sharding.box(place)), dtype
+
+    def step(self, request: StepRequest) -> RankWork[SupportsFloat]:
         """Gives the squared norm of all ranks' gradients. Unless that is finite, no rank updates its weights."""
         live: dict[int, dict[Buffer, Array]] = defaultdict(dict)
         try:
@@ -86,9 +111,13 @@ class Interpreter:
                 arrays, lists = arrays[: len(action.tensors)], arrays[len(action.tensors) :]
                 sparse = {table: lists[2 * at : 2 * at + 2] for at, (table, _) in enumerate(action.tables)}
                 squared_norm = yield from self._measure(action, arrays, sparse, request)
-                if request.update is None or not isfinite(self._squared_norm):
+                is_left_to_kernel = isinstance(self._backend, CudaBackend) and not sparse
+                if request.update is None or not (is_left_to_kernel or isfinite(self._squared_norm)):
                     return
-                arrays = self._state.update(action.tensors, arrays, action.regathered, squared_norm, request.update)
+                stored = request.feeds[self._rank].settings if self._rank in request.feeds else None
+                arrays = self._state.update(
+                    action.tensors, arrays, action.regathered, squared_norm, request.update, stored
+                )
                 for table, gradient in sparse.items():
                     self._state.update_table(table, gradient, squared_norm, request.update)
             else:
@@ -169,6 +198,8 @@ class Interpreter:
     def _load(self, tensor: int | None, buffer: Buffer, place: Place, request: StepRequest) -> Array:
         box = buffer.sharding.box(place)
         is_constant = tensor in self._graph.constants
+        if self._rank in request.feeds and not is_constant:
+            return request.feeds[self._rank].arrays[tensor, box]
         # What belongs to one micro-batch is freed with it. The rest is loaded once a step, or once in all.
         kept = {} if buffer.sharding.batch is not None else self._bound if is_constant else self._loaded
         if (tensor, box) not in kept:
@@ -203,5 +234,5 @@ class Interpreter:
         squared_norm = self._backend.kernels["sum_of_squares"](*own)
         if len(self._everyone) > 1:
             squared_norm = yield AllReduce(self._everyone, squared_norm, "sum")
-        self._squared_norm = float(self._backend.to_host(squared_norm)[0])
+        self._squared_norm = _SquaredNorm(squared_norm, self._backend)
         return squared_norm

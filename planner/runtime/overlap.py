@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 from cuda_kernels import Array, Backend
 from cuda_kernels.transport import RankWork, Receive, Send, Start, Wait
@@ -110,7 +110,7 @@ class OverlappingInterpreter(Interpreter):
                 parts[-1].phase.frees.append(single.frees)
         return parts
 
-    def step(self, request: StepRequest) -> RankWork[float]:
+    def step(self, request: StepRequest) -> RankWork[SupportsFloat]:
         step, state = _Step(request, iter(self._arrivals), self._terms.copy()), self._state
         lives: dict[int, Live] = defaultdict(dict)
         try:

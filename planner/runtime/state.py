@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cuda_kernels import Array, Backend
+from cuda_kernels.cpu.optimizer import adamw_settings
 from planner.runtime.assembly import Assembly
 from planner.runtime.movement import slices
 from planner.runtime.tables import TableSettings, TableShard
@@ -31,6 +32,12 @@ class Update:
     eps: float
     weight_decay: float
     max_norm: float | None
+
+    @property
+    def settings(self) -> tuple[float, ...]:
+        """As the optimizer's kernel reads them from the device."""
+        is_adamw = self.optimizer == "adamw"
+        return adamw_settings(self.lr, *self.betas, self.eps, self.step) if is_adamw else (self.lr, self.betas[0])
 
 
 def read_box(source: Any, tensor: Tensor, box: Box, dtype: DType) -> Array:
@@ -140,6 +147,7 @@ class RankState:
         regathered: Sequence[int],
         squared_norm: Array,
         how: Update,
+        stored: Array | None = None,
     ) -> list[Array]:
         """Updates the masters and the weights that lie as they do. Returns the new shards of the others."""
         backend, graph = self._backend, self._graph
@@ -152,7 +160,9 @@ class RankState:
         first, second = (
             [self.moments[tensor][k] for tensor in tensors if len(self.moments[tensor]) > k] for k in (0, 1)
         )
-        common = {"decays": [how.weight_decay] * len(tensors), "lr": how.lr, "max_norm": how.max_norm}
+        common: dict[str, Any] = {"decays": [how.weight_decay] * len(tensors), "lr": how.lr, "max_norm": how.max_norm}
+        if stored is not None:
+            common["stored"] = stored
         self.updates_begun += 1
         self.weights.update(self.revised)
         if how.optimizer == "adamw":

@@ -31,6 +31,7 @@ from planner.runtime.movement import place_of
 from planner.runtime.overlap import OverlappingInterpreter
 from planner.runtime.schedules import LARGEST, WarmupCosine, checked_lr
 from planner.runtime.state import RankState, Update
+from planner.runtime.stepping import Stepper
 from planner.runtime.tables import TableSettings
 from strategy.graph import Graph, Shape
 from strategy.lowering import lower
@@ -48,7 +49,7 @@ class TrainingError(RuntimeError):
 class _SizedProgram:
     """The plan's program for inputs of one shape, bound to each rank."""
 
-    def __init__(self, plan: Plan, states: Mapping[int, RankState], transport: Transport) -> None:
+    def __init__(self, plan: Plan, states: Mapping[int, RankState], transport: Transport, replay: bool) -> None:
         kind = Interpreter if isinstance(transport, LocalTransport) else OverlappingInterpreter
         self.graph, program = plan.graph, lower(plan)
         self.index_check = IndexCheck(plan.graph)
@@ -58,6 +59,7 @@ class _SizedProgram:
             for rank in stage.mesh.process_ids
             if rank in states
         }
+        self.queue = Stepper(plan.graph, self.interpreters, states, transport, replay)
 
 
 class Trainer:
@@ -82,6 +84,7 @@ class Trainer:
         max_norm: float | None = 1.0,
         table_settings: TableSettings | None = None,
         seed: int = 0,
+        replay: bool = True,
         device: str = "auto",
         backends: Mapping[int, Backend] | None = None,
         job: Job | None = None,
@@ -89,7 +92,7 @@ class Trainer:
         if not isinstance(plan, Plan):
             raise InputError(f"Trainer needs a Plan, not {type(plan).__name__}. Make one with planner.plan.")
         self.plan, self.lr, self.seed = plan, lr, whole_number(seed, "The seed", 0)
-        self.steps = 0
+        self.steps, self._replay = 0, replay
         self.tokens = 0  # trained on so far; rows, for a model without sequences
         self.gradient_norm: float | None = None  # of the last step, before clipping
         self._settings = (
@@ -177,8 +180,6 @@ class Trainer:
                 f"Step {self.steps + 1} gave the gradient norm {self.gradient_norm} and the loss {loss:.6g}, so the "
                 "weights were left as they were. Look for NaN or infinity in the batch, or lower the learning rate."
             )
-        self.steps += 1
-        self.tokens += tokens
         if not self.job.rank:
             figures = self.steps, loss, update.lr, self.gradient_norm, tokens / (monotonic() - started)
             unit = "tokens" if graph.sequence_axes else "rows"
@@ -233,15 +234,29 @@ class Trainer:
                 {name: Assembly(graph.tensors[graph.outputs[name].tensor]) for name in outputs},
                 {index: Assembly(graph.tensors[index]) for index in gradients},
             )
-            work = {rank: one.step(request) for rank, one in program.interpreters.items()}
-            norms = self.transport.run(work or {self.job.rank: _idle()})
-            squared_norm = self.job.add_up(np.array([norms.get(self.plan.devices.ranks[0], 0.0)])).item()
+            norms = program.queue(request) if program.interpreters else self.transport.run({self.job.rank: _idle()})
+            first = norms.get(self.plan.devices.ranks[0], 0.0)
+            try:
+                squared_norm = self.job.add_up(np.array([float(first)])).item()
+            except KeyboardInterrupt:  # the host spends most of a step waiting here, and the device finishes it anyway
+                if update and not self.job.transport:
+                    self._count_update(float(first), graph)
+                raise
+            if update:
+                self._count_update(squared_norm, graph)
             results = {}
             for name, assembly in request.outputs.items():
                 operand = graph.outputs[name]
                 whole = self.job.add_up(assembly.whole())
                 results[name] = whole.transpose(sum(operand.axes, ())).reshape(graph.shape_of(operand))
             return results, self._by_name(request.gradients), squared_norm, _tokens_of(graph)
+
+    def _count_update(self, squared_norm: float, graph: Graph) -> None:
+        if isfinite(squared_norm):
+            self.steps, self.tokens = self.steps + 1, self.tokens + _tokens_of(graph)
+        else:  # the optimizer has left everything as it was
+            for state in self.states.values():
+                state.updates_begun = self.steps
 
     def _by_name(self, weights: Mapping[int, Assembly]) -> dict[str, HostArray]:
         graph = self.plan.graph
@@ -252,7 +267,7 @@ class Trainer:
         key = tuple(shapes[name] for name in self.plan.graph.inputs)
         if key not in self._programs:
             plan = replace(self.plan, graph=resized(self.plan.graph, shapes))
-            self._programs[key] = _SizedProgram(plan, self.states, self.transport)
+            self._programs[key] = _SizedProgram(plan, self.states, self.transport, self._replay)
             if len(self._programs) > CACHED_PROGRAMS:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(key)

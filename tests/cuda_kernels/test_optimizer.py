@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+from cuda_kernels.cpu.optimizer import adamw_settings
 from support.emulator import EMULATOR, emulated_backends
 
 # Shape, dtype, the copy's dtype, weight decay, and how far past an aligned address the arrays start.
@@ -88,11 +89,25 @@ def test_more_tensors_than_one_table_holds(backend):
     np.testing.assert_array_equal(backend.to_host(weights)[:, 0], -gradients)
 
 
-def test_a_nan_norm_reaches_the_weights(backend):
-    weight, gradient = (backend.from_host(np.ones(3, np.float32)) for _ in range(2))
-    options = {"decays": [0], "lr": 1, "momentum": 0, "max_norm": 1}
-    backend.kernels["sgd"]([weight], [gradient], [], [None], backend.from_host(np.array([np.nan])), **options)
-    assert np.isnan(backend.to_host(weight)).all()
+@pytest.mark.parametrize("norm", [np.nan, np.inf])
+@pytest.mark.parametrize("max_norm", [1, None])
+def test_a_norm_that_is_not_finite_changes_only_the_copy(backend, norm, max_norm):
+    weight, first, second, gradient = (backend.from_host(np.full(3, x, np.float32)) for x in (2, 3, 4, norm))
+    copy, squared_norm = backend.from_host(np.zeros(3, bfloat16)), backend.from_host(np.array([norm]))
+    options = {"decays": [0.1], "step": 1, "max_norm": max_norm, **ADAM}
+    backend.kernels["adamw"]([weight], [gradient], [first], [second], [copy], squared_norm, **options)
+    assert [backend.to_host(x).tolist() for x in (weight, first, second, copy)] == [[x] * 3 for x in (2, 3, 4, 2)]
+
+
+def test_stored_settings_replace_those_given_by_value(backend):
+    def updated(**options):
+        arrays = [[backend.from_host(np.full(3, x, np.float32))] for x in (2, 1, 3, 4)]
+        common = [None], backend.from_host(np.ones(1))
+        backend.kernels["adamw"](*arrays, *common, decays=[0.1], max_norm=None, **ADAM | options)
+        return backend.to_host(arrays[0][0]).tolist()
+
+    stored = backend.from_host(np.array(adamw_settings(**ADAM, step=5)))
+    assert updated(lr=1.0, step=1, stored=stored) == updated(step=5) != updated(step=1)
 
 
 def test_sum_of_squares_takes_any_floats(backend):

@@ -19,6 +19,7 @@ import pytest
 from cuda_kernels import compiler, launch
 from cuda_kernels.backend import CudaBackend
 from support import emulator_memory as memory
+from support.emulator_graphs import Graph
 from support.emulator_memory import DeviceArray, DeviceFault
 
 HERE = Path(__file__).parent
@@ -159,6 +160,13 @@ class Emulator:
     def to_host(self, array):
         memory.check_local(array)
         return np.array(array, order="C")
+
+    def upload(self, destination, source):
+        memory.check_local(destination)
+        np.copyto(np.asarray(destination), source, casting="no")
+
+    def capture(self, work):
+        return Graph(self, work)
 
     def copy(self, destination, source):
         memory.check_local(destination)
