@@ -99,7 +99,7 @@ def _attention_rows(backend: Backend, layer: Attention) -> Iterator[Row]:
     saved = tiled_attention.forward(q, k, v, seed, None, given)
     flops = 2 * q.size * layer.length  # two products over half of the scores; the backward pass needs five
     kernels: list[tuple[str, Any, tuple[Any, ...]]] = [("our kernels", tiled_attention, (seed, None, given))]
-    if cudnn_attention.forward(q, k, v, given) is not None:
+    if cudnn_attention.forward(q, k, v, given) and cudnn_attention.backward(grad, q, k, v, *saved, given):
         kernels.insert(0, ("cuDNN", cudnn_attention, (given,)))
     for label, module, rest in kernels:
         forward, backward = (

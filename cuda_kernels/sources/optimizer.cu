@@ -53,7 +53,8 @@ __global__ void __launch_bounds__(1024) add_up(double* result, const double* __r
     if (threadIdx.x == 0) *result = total;
 }
 
-// A rule gives the new weight, and updates the element's STATES numbers.
+// A rule gives the new weight, and updates the element's STATES numbers. Each fma is spelled out: left to choose, the
+// compiler fuses the vector and the scalar path differently, and copies of a weight that lie differently drift apart.
 template <typename T> struct AdamW {
     static constexpr int STATES = 2;
     T lr, step_size, eps, beta1, rest1, beta2, rest2;  // step_size and eps include the bias corrections
@@ -62,9 +63,9 @@ template <typename T> struct AdamW {
         return {T(s[0]), T(s[1]), T(s[2]), T(s[3]), T(s[4]), T(s[5]), T(s[6])};
     }
     DEVICE T operator()(T weight, T gradient, T decay, T* moments) const {
-        moments[0] = beta1 * moments[0] + rest1 * gradient;
-        moments[1] = beta2 * moments[1] + rest2 * (gradient * gradient);
-        return weight * (1 - lr * decay) - step_size * (moments[0] / (sqrt(moments[1]) + eps));
+        moments[0] = fma(beta1, moments[0], rest1 * gradient);
+        moments[1] = fma(beta2, moments[1], rest2 * (gradient * gradient));
+        return fma(-step_size, moments[0] / (sqrt(moments[1]) + eps), weight * fma(-lr, decay, T(1)));
     }
 };
 
@@ -74,8 +75,8 @@ template <typename T> struct Momentum {
 
     static DEVICE Momentum from(const double* s) { return {T(s[0]), T(s[1])}; }
     DEVICE T operator()(T weight, T gradient, T decay, T* velocity) const {
-        *velocity = momentum * *velocity + (gradient + decay * weight);
-        return weight - lr * *velocity;
+        *velocity = fma(momentum, *velocity, fma(decay, weight, gradient));
+        return fma(-lr, *velocity, weight);
     }
 };
 
@@ -84,7 +85,7 @@ template <typename T> struct Descent {
     T lr;
 
     static DEVICE Descent from(const double* s) { return {T(s[0])}; }
-    DEVICE T operator()(T weight, T gradient, T decay, T*) const { return weight - lr * (gradient + decay * weight); }
+    DEVICE T operator()(T weight, T gradient, T decay, T*) const { return fma(-lr, fma(decay, weight, gradient), weight); }
 };
 
 // Clips, updates and narrows in one pass. A max_norm of 0 means no clipping.
