@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from mesh import GPU, Cluster, ProcessMesh
-from planner.cost.efficiencies import NetworkEfficiency
+from planner.cost import efficiencies
 from planner.cost.fitting import fit
 from planner.cost.links import link_of, stack_links
 from planner.cost.prices import (
@@ -38,7 +39,16 @@ NODE_GBPS = {"aws-p4d": 400, "aws-p4de": 400, "aws-p5": 3200, "gcp-a3-high": 800
 SUPERSEDED_FABRICS = ("aws-p4d", "gcp-a3-high")
 GEMM_GUESS = {"launch_seconds": 4e-6, "matmul": 0.8, "matmul_memory": 0.8, "tile_overhead": 100, "idle_outputs": 1000}
 ATTENTION_GUESS = {"attention": 0.6, "score_overhead": 100, "row_overhead": 1e5, "idle_rows": 100}
-FIRST_NETWORK_GUESS = NetworkEfficiency(5e-6, 1e-6, 3e-5, 0.8, 0.9, 0.5, 0.5, 1.2)
+NETWORK_GUESS = {
+    "launch_seconds": 5e-6,
+    "link_hop_seconds": 1e-6,
+    "network_hop_seconds": 3e-5,
+    "link": 0.8,
+    "network": 0.9,
+    "own_piece": 0.5,
+    "pipeline_fill": 0.5,
+    "switch_speedup": 1.2,
+}
 LONG_SECONDS = 1e-4  # calls this long make up most of a training step
 
 
@@ -91,27 +101,24 @@ def fit_kernels(name: str, gemm: Table, attention: Table, known: dict[str, float
     return found
 
 
-def fit_network(rows: Table) -> NetworkEfficiency:
+def fit_network(rows: Table) -> dict[str, float]:
     links = []
     for source, gpu, ranks, nodes in zip(rows["source"], rows["gpu"], rows["ranks"], rows["nodes"], strict=True):
         cluster = Cluster.parse(f"{nodes:.0f}x{ranks / nodes:.0f}x{gpu}", internode_gbps=NODE_GBPS.get(source))
         links.append(link_of(cluster, ProcessMesh(range(cluster.device_count)), (0,)))
     link = stack_links(links)
 
-    def predict(trial: NetworkEfficiency) -> Any:
-        return np.select(
-            [rows["collective"] == kind for kind in COLLECTIVES],
-            [collective_seconds(kind, rows["bytes"], link, trial) for kind in COLLECTIVES],
-            default=transfer_seconds(rows["bytes"], link, trial),
-        )
+    def predict(trial: dict[str, float]) -> Any:
+        with patch.object(efficiencies, "NCCL", efficiencies.NCCL._replace(**trial)):
+            return np.select(
+                [rows["collective"] == kind for kind in COLLECTIVES],
+                [collective_seconds(kind, rows["bytes"], link) for kind in COLLECTIVES],
+                default=transfer_seconds(rows["bytes"], link),
+            )
 
     # Most rows are tiny messages, which take little of a step, so a row's weight grows with its size.
     weights = np.sqrt(np.clip(rows["bytes"] / 2**28, 2**-6, 1)) * ~np.isin(rows["source"], SUPERSEDED_FABRICS)
-    found = NetworkEfficiency(
-        **fit(
-            FIRST_NETWORK_GUESS._asdict(), lambda trial: predict(NetworkEfficiency(**trial)), rows["seconds"], weights
-        )
-    )
+    found = fit(NETWORK_GUESS, predict, rows["seconds"], weights)
     labels = np.where(rows["nodes"] == 1, rows["collective"] + ", one node", rows["source"] + ", two nodes")
     for label in sorted(set(labels), key=lambda label: label.split(", ")[::-1]):
         report(label, predict(found)[labels == label], rows["seconds"][labels == label])

@@ -44,6 +44,7 @@ def plan(
     each stage), `stage_map` (sizes, or a DeviceManager) and `pins` (a Strategy or Layout by op or weight name).
     The job takes `optimizer`, `dtype`, `forward_only` and `trainable`, and the cluster `internode_gbps` and `memory`.
     `table_optimizer` gives embedding tables sparse gradients: "lazy-adam", "ftrl", "sparse-adam", or those by glob.
+    `stack` prices the plan as other training software would run it: a name such as "megatron", or a `Stack`.
     After `seconds` the search returns the best plan so far.
     """
     started = monotonic()

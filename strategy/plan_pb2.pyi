@@ -290,7 +290,7 @@ class Prediction(_message.Message):
     def __init__(self, step_seconds: _Optional[float] = ..., mfu: _Optional[float] = ..., memory: _Optional[_Iterable[_Union[Prediction.Memory, _Mapping]]] = ..., compute_seconds: _Optional[float] = ..., exposed_seconds: _Optional[float] = ..., likely_error: _Optional[float] = ..., unvalidated: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Stack(_message.Message):
-    __slots__ = ("name", "attention", "selective", "regathers_inputs", "wide_gradients", "fused_accumulation", "fused_elementwise", "fused_loss", "overlaps_weights", "overlaps_activations", "balances_stages", "bucket_bytes", "host_seconds")
+    __slots__ = ("name", "attention", "selective", "regathers_inputs", "wide_gradients", "fused_accumulation", "fused_elementwise", "fused_loss", "overlaps_weights", "overlaps_activations", "balances_stages", "bucket_bytes", "host_seconds", "replays_whole_blocks", "packs_shards", "flattens_weights")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     SELECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -304,6 +304,9 @@ class Stack(_message.Message):
     BALANCES_STAGES_FIELD_NUMBER: _ClassVar[int]
     BUCKET_BYTES_FIELD_NUMBER: _ClassVar[int]
     HOST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REPLAYS_WHOLE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PACKS_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    FLATTENS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     attention: str
     selective: str
@@ -317,7 +320,10 @@ class Stack(_message.Message):
     balances_stages: bool
     bucket_bytes: float
     host_seconds: float
-    def __init__(self, name: _Optional[str] = ..., attention: _Optional[str] = ..., selective: _Optional[str] = ..., regathers_inputs: bool = ..., wide_gradients: bool = ..., fused_accumulation: bool = ..., fused_elementwise: bool = ..., fused_loss: bool = ..., overlaps_weights: bool = ..., overlaps_activations: bool = ..., balances_stages: bool = ..., bucket_bytes: _Optional[float] = ..., host_seconds: _Optional[float] = ...) -> None: ...
+    replays_whole_blocks: bool
+    packs_shards: bool
+    flattens_weights: bool
+    def __init__(self, name: _Optional[str] = ..., attention: _Optional[str] = ..., selective: _Optional[str] = ..., regathers_inputs: bool = ..., wide_gradients: bool = ..., fused_accumulation: bool = ..., fused_elementwise: bool = ..., fused_loss: bool = ..., overlaps_weights: bool = ..., overlaps_activations: bool = ..., balances_stages: bool = ..., bucket_bytes: _Optional[float] = ..., host_seconds: _Optional[float] = ..., replays_whole_blocks: bool = ..., packs_shards: bool = ..., flattens_weights: bool = ...) -> None: ...
 
 class SearchReport(_message.Message):
     __slots__ = ("gap", "seconds", "device", "recipe", "recipe_seconds")

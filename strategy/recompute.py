@@ -6,11 +6,12 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from strategy.graph import Graph, Read
+from strategy.stack import OURS, Selective, Stack
 
 
 class Recompute(StrEnum):
     NONE = "none"
-    SELECTIVE = "selective"  # the ops, such as norms and activations, that are cheap and save their inputs anyway
+    SELECTIVE = "selective"  # what the stack's `Selective` says
     FULL = "full"
 
 
@@ -23,11 +24,15 @@ class Block(NamedTuple):
 
 
 class Retention:
-    def __init__(self, graph: Graph, block: Block) -> None:
+    def __init__(self, graph: Graph, block: Block, stack: Stack = OURS) -> None:
         self._graph, analysis = graph, graph.analysis
         self.nodes = [i for i in range(block.start, block.stop) if graph.nodes[i].output not in analysis.derived]
-        self.forgotten = {index for index in self.nodes if self._forgets(index, block.recompute)}
-        self.replayed: set[int] = set()
+        self.forgotten = self._forgotten(block.recompute, stack.selective)
+        # Their outputs are held as they were made, and sent along their routes again.
+        norms = {index for index in self.nodes if graph.nodes[index].op == "norm"} if stack.regathers_inputs else set()
+        self.regathered = norms - self.forgotten
+        self.is_replayed_whole = stack.replays_whole_blocks and block.recompute is Recompute.FULL and bool(self.nodes)
+        self.replayed = set(self.nodes if self.is_replayed_whole else ())
         for index in reversed(self.nodes):
             routine = analysis.routines[index]
             reads = [read for read in graph.readers[graph.nodes[index].output] if read.node < block.stop]
@@ -36,9 +41,18 @@ class Retention:
             ):
                 self.replayed.add(index)
 
-    def _forgets(self, index: int, recompute: Recompute) -> bool:
+    def _forgotten(self, recompute: Recompute, selective: Selective) -> set[int]:
         if recompute is not Recompute.SELECTIVE:
-            return recompute is Recompute.FULL
+            return set(self.nodes if recompute is Recompute.FULL else ())
+        if selective is Selective.CHEAP:
+            return set(filter(self._is_cheap, self.nodes))
+        attention = {index for index in self.nodes if self._graph.nodes[index].op == "attention"}
+        if selective is Selective.ATTENTION:
+            return attention
+        products = [i for i in self.nodes if self._graph.analysis.routines[i].heavy and i not in attention]
+        return set(self.nodes).difference(attention, products[::2])
+
+    def _is_cheap(self, index: int) -> bool:
         graph = self._graph
         routine = graph.analysis.routines[index]
         return not routine.heavy and all(
@@ -51,5 +65,6 @@ class Retention:
         return read.node in self.replayed or read.operand in self._graph.analysis.routines[read.node].saved
 
     def remakes(self, tensor: int) -> bool:
-        """Whether the block's readers get this tensor made again, and sent along its routes again."""
-        return self._graph.producers.get(tensor) in self.forgotten
+        """Whether the block's readers get this tensor along its routes again, made again if need be."""
+        producer = self._graph.producers.get(tensor)
+        return producer in self.forgotten or producer in self.regathered

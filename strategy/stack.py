@@ -32,6 +32,7 @@ class Stack:
     name: str = "meshplan"
     attention: AttentionKernel = AttentionKernel.FUSED
     selective: Selective = Selective.CHEAP
+    replays_whole_blocks: bool = False  # full recomputation goes on past the last value that the backward pass needs
     regathers_inputs: bool = False  # sequence parallelism keeps a norm's output in shards, and gathers it again
     wide_gradients: bool = True  # they are added up and reduced in float32, rather than in the weights' type
     fused_accumulation: bool = False  # a weight's gradient is added to a standing sum by the product that makes it
@@ -39,7 +40,11 @@ class Stack:
     fused_loss: bool = True
     overlaps_weights: bool = True  # reductions of gradients and gathers of weights run beside compute
     overlaps_activations: bool = False  # the backward pass's collectives run beside the weight gradients' products
-    balances_stages: bool = False  # a recipe's stages get equal arithmetic, rather than equal numbers of layers
+    packs_shards: bool = True  # tensors are not laid out for their collectives, so pieces may need copying
+    flattens_weights: bool = False  # weights and gradients are copied out of and into their collectives' buffers
+    balances_stages: bool = (
+        False  # a recipe's stages get equal weights to multiply by, rather than equal numbers of layers
+    )
     bucket_bytes: float = 2**22  # smaller weights and gradients share a collective
     host_seconds: float = 0.0  # to issue one kernel; at 0, what meshplan's interpreter takes
 
@@ -64,12 +69,13 @@ class Stack:
 
 
 OURS = Stack()
-_PYTORCH = Stack("pytorch", fused_loss=False, bucket_bytes=2**28, host_seconds=2e-5)
+_PYTORCH = Stack("pytorch", fused_loss=False, packs_shards=False, bucket_bytes=2**28, host_seconds=2e-5)
 _MEGATRON = replace(
     _PYTORCH,
     name="megatron",
     attention=AttentionKernel.PLAIN,
     selective=Selective.ATTENTION,
+    replays_whole_blocks=True,
     regathers_inputs=True,
     fused_accumulation=True,
     overlaps_weights=False,
@@ -87,23 +93,30 @@ STACKS = {
             fused_accumulation=False,
             overlaps_activations=False,
         ),
-        replace(_MEGATRON, name="megatron-te", attention=AttentionKernel.FUSED, fused_loss=True),
-        replace(_PYTORCH, name="fsdp", attention=AttentionKernel.FLASH_1, wide_gradients=False, fused_loss=True),
+        replace(_MEGATRON, name="megatron-te", attention=AttentionKernel.FUSED, fused_loss=True, host_seconds=8.95e-5),
+        replace(
+            _PYTORCH,
+            name="fsdp",
+            attention=AttentionKernel.FLASH_1,
+            wide_gradients=False,
+            fused_loss=True,
+            flattens_weights=True,
+        ),
         replace(
             _PYTORCH,
             name="torchtitan",
             attention=AttentionKernel.FLASH_2,
             selective=Selective.PRODUCTS,
             fused_elementwise=False,
+            flattens_weights=True,
         ),
         replace(
             _PYTORCH,
             name="nanotron",
             attention=AttentionKernel.FLASH_2,
-            regathers_inputs=True,
             overlaps_activations=True,
             balances_stages=True,
-            host_seconds=8e-5,
+            host_seconds=7.45e-5,
         ),
     )
 }

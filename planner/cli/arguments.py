@@ -23,6 +23,7 @@ SAVE_SECONDS = 600
 
 _CLUSTER = "8xh100, 4x8xa100-80gb (nodes x devices), 2x8xh100+2x8xa100-80gb, a TOML file, or local"
 _TABLE_OPTIMIZER = "lazy-adam, ftrl or sparse-adam: gives embedding tables sparse gradients; may be repeated"
+_STACK = "price it as megatron, megatron-deepspeed, megatron-te, fsdp, torchtitan or nanotron would run it"
 _SEARCHED = "Each flag given is a constraint, and the rest is searched."
 
 
@@ -46,8 +47,9 @@ def build_parser() -> ArgumentParser:
     job = "MODEL --cluster SPEC --batch N"
     plan = command("plan", "search for the fastest plan that fits", job)
     _add_job(plan, _SEARCHED)
-    estimate = command("estimate", "predict the step time and memory of one recipe", job)
+    estimate = command("estimate", "predict the step time and memory of one recipe", f"({job} | --runs FILE)")
     _add_job(estimate, "Flags left out are 1, 0 or off, and --dp takes the remaining devices.", searches=False)
+    estimate.add_argument("--runs", metavar="FILE", help="in place of a job, price each row of this CSV table")
     for one in (plan, estimate):
         one.add_argument("-o", "--output", metavar="FILE", help="save the plan")
     run = command("run", "train under a plan: all ranks in this process, or under a launcher one", f"{job} --steps N")
@@ -66,21 +68,28 @@ def flag(name: str) -> str:
 
 
 def _add_job(parser: ArgumentParser, recipe_help: str, searches: bool = True, needs_cluster: bool = True) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a preset, or a Hugging Face config file, folder or hub id")
+    needs_job = searches  # `estimate` can take a table in its place
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs=None if needs_job else "?",
+        help="a preset, or a Hugging Face config file, folder or hub id",
+    )
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="where to search and run")
 
     job = parser.add_argument_group("job").add_argument
-    job("--batch", **_COUNT, required=True, help="sequences in the global batch")
+    job("--batch", **_COUNT, required=needs_job, help="sequences in the global batch")
     job("--seq", **_COUNT, help="tokens in a sequence (default: the model's context, at most 4096)")
     job("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16, with float32 master weights")
     job("--optimizer", choices=("adamw", "momentum", "sgd"), help="default: adamw")
+    job("--stack", metavar="NAME", help=_STACK)
     job("--table-optimizer", action="append", metavar="[GLOB=]NAME", help=_TABLE_OPTIMIZER)
     job("--forward-only", action="store_true", help="inference: no gradients and no optimizer")
     job("--trainable", action="append", metavar="GLOB", help="train only the weights that match; may be repeated")
     job("--lora-rank", **_COUNT, help="train low-rank adapters, and freeze the rest")
 
     cluster = parser.add_argument_group("cluster").add_argument
-    cluster("--cluster", metavar="SPEC", required=needs_cluster, help=_CLUSTER)
+    cluster("--cluster", metavar="SPEC", required=needs_cluster and needs_job, help=_CLUSTER)
     cluster("--internode-gbps", type=float, metavar="N", help="each node's network, in Gbit/s")
     cluster("--memory", metavar="SIZE", help="each device's capacity, such as 60GiB")
 

@@ -24,9 +24,16 @@ def plan(arguments: Namespace) -> None:
 
 
 def estimate(arguments: Namespace) -> None:
+    if arguments.runs is not None:
+        from planner.cli.runs import estimate_runs
+
+        return estimate_runs(arguments)
+    needed = {"MODEL": arguments.model, "--cluster": arguments.cluster, "--batch": arguments.batch}
+    if missing := [name for name, value in needed.items() if value is None]:
+        raise InputError(f"These arguments are required: {', '.join(missing)}. Or give a table with --runs.")
     cluster = cluster_of(arguments)
     graph = graph_of(planner.open_model(arguments.model), arguments)
-    _deliver(planner.estimate(graph, cluster, **options_of(arguments)), arguments)
+    return _deliver(planner.estimate(graph, cluster, **options_of(arguments)), arguments)
 
 
 def show(arguments: Namespace) -> None:
@@ -43,7 +50,7 @@ def graph_of(model: "AnyModel", arguments: Namespace) -> Graph:
 
 
 def options_of(arguments: Namespace) -> dict[str, Any]:
-    options = given(arguments, *SEARCH_FLAGS, "optimizer", "device")
+    options = given(arguments, *SEARCH_FLAGS, "optimizer", "stack", "device")
     return options | {"table_optimizer": table_optimizer_of(arguments)}
 
 

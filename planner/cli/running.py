@@ -30,6 +30,7 @@ from planner.runtime.schedules import LARGEST, WarmupCosine
 from planner.runtime.trainer import Trainer, TrainingError
 from strategy.graph import FLOAT32
 from strategy.plan import Plan
+from strategy.stack import Stack
 from strategy.summary.text import counted, seconds_text
 from strategy.tables import table_optimizers
 
@@ -162,6 +163,8 @@ def _saved_plan(arguments: Namespace) -> Plan:
         raise InputError(f"The plan is for the cluster {plan.cluster}, {other}. Plan again, or leave out the cluster.")
     if arguments.optimizer not in (None, plan.optimizer):
         raise InputError(f"The plan is for the optimizer {plan.optimizer}, not {arguments.optimizer}. Plan again.")
+    if arguments.stack is not None and Stack.named(arguments.stack) != plan.stack:
+        raise InputError(f"The plan is for the stack {plan.stack.name}, not {arguments.stack}. Plan again.")
     tables = table_optimizer_of(arguments)
     if tables and table_optimizers(plan.graph, tables) != plan.graph.table_optimizers:
         raise InputError(f"The plan has other table optimizers: {plan.table_optimizers or 'none'}. Plan again.")

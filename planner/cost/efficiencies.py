@@ -17,6 +17,7 @@ class NetworkEfficiency(NamedTuple):
     own_piece: float  # copying a rank's own piece, relative to sending it
     pipeline_fill: float  # filling the pipeline of chunks takes this × sqrt(latency × transfer time)
     switch_speedup: float  # of an all-reduce that adds in the NVSwitch
+    congestion: float  # how much longer a collective's bytes take with each doubling of its nodes beyond two
 
 
 # From timings of single kernels. The constants from `sustained` on come from whole training runs.
@@ -33,11 +34,11 @@ AMPERE = KernelEfficiency(
     row_overhead=126000.0,
     idle_rows=117.0,
     streaming=0.759,
-    sustained=1.0,
-    overlap_slowdown=0.1,
-    flash_1=0.6,
+    sustained=1.0,  # its upper limit, which a free fit passes by 2%
+    overlap_slowdown=0.45,
+    flash_1=0.558,
     flash_2=1.0,
-    unfused_passes=3.0,
+    unfused_passes=4.06,
 )
 HOPPER = AMPERE._replace(
     launch_seconds=2.9e-06,
@@ -50,11 +51,11 @@ HOPPER = AMPERE._replace(
     row_overhead=285000.0,
     idle_rows=185.0,
     streaming=0.941,
-    sustained=0.695,
-    flash_1=0.4,
-    flash_2=0.6,
+    sustained=0.763,
+    flash_1=0.355,
+    flash_2=0.518,
 )
-BLACKWELL = HOPPER._replace(sustained=0.6)
+BLACKWELL = HOPPER._replace(sustained=0.561)
 CPU = AMPERE._replace(host_seconds=0.0)  # NumPy computes as it is called, so its launch includes the host's time
 NCCL = NetworkEfficiency(
     launch_seconds=7.56e-06,
@@ -65,6 +66,7 @@ NCCL = NetworkEfficiency(
     own_piece=0.355,
     pipeline_fill=1.25,
     switch_speedup=1.28,
+    congestion=0.175,
 )
 
 # A generation without measurements borrows from its nearest relative.

@@ -61,6 +61,8 @@ def _copied_bytes(gpu: GPU, routine: Routine, step: Step, sizes: Sequence[Number
     total: Numbers = 0.0
     shape = [_count(group, sizes) for group in groups]
     for value in narrow:
+        if value in step.outputs or value.slot == routine.output_gradient:
+            continue  # results are padded from the start, and the loss pads the gradient of its logits alike
         line = next(
             size for size, group in zip(shape, groups, strict=True) if routine.slots[value.slot].factors[-1] in group
         )
@@ -225,6 +227,18 @@ def main_dtype(graph: Graph) -> str:
     """The type in which most of the arithmetic is done."""
     routine = max(set(graph.analysis.routines), key=useful_flops, default=None)
     return routine.slots[routine.output].dtype.name if routine and routine.heavy else "float32"
+
+
+def accumulation_seconds(gpu: GPU, size: Numbers, micro_batches: Numbers, stack: Stack) -> Numbers:
+    """Adding one micro-batch's gradient of `size` bytes to the step's sum."""
+    if stack.fused_accumulation:  # the product that makes it reads the sum as well
+        return streaming_seconds(gpu, size) - streaming_seconds(gpu, 0)
+    return streaming_seconds(gpu, 3 * size) * (1 - 1 / micro_batches)  # the first one becomes the sum
+
+
+def adding_seconds(gpu: GPU, size: Numbers) -> Numbers:
+    """What a kernel takes more when it adds its result of `size` bytes to a sum. NumPy's BLAS cannot do that itself."""
+    return streaming_seconds(gpu, size * (3 if gpu.generation == "cpu" else 1)) - streaming_seconds(gpu, 0)
 
 
 def optimizer_traffic(optimizer: str, dtype: DType) -> int:

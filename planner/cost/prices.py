@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from mesh import GPU, InputError
 from mesh.errors import suggest
-from planner.cost.efficiencies import NCCL, NetworkEfficiency, efficiency_of
+from planner.cost import efficiencies
+from planner.cost.efficiencies import NetworkEfficiency, efficiency_of
 from planner.cost.links import Link, Numbers
 
 Seconds: TypeAlias = NDArray[np.float64]
@@ -19,6 +20,7 @@ Seconds: TypeAlias = NDArray[np.float64]
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 _LARGEST_RING_BEFORE_SWITCH = 4
+_MOST_MEASURED_NODES = 64  # congestion is not extrapolated
 
 
 def matmul_seconds(gpu: GPU, dtype: str, batch: Numbers, m: Numbers, n: Numbers, k: Numbers) -> Seconds:
@@ -59,7 +61,7 @@ def streaming_seconds(gpu: GPU, moved_bytes: Numbers) -> Seconds:
     return _seconds(fit.launch_seconds + moved_bytes / (gpu.memory_bandwidth * fit.streaming))
 
 
-def collective_seconds(kind: str, bytes: Numbers, link: Link, efficiency: NetworkEfficiency = NCCL) -> Seconds:
+def collective_seconds(kind: str, bytes: Numbers, link: Link) -> Seconds:
     """One collective, with every group of the link running it at once.
 
     As in nccl-tests, `bytes` is each rank's buffer for all-reduce and all-to-all, the whole output for all-gather, and
@@ -67,6 +69,7 @@ def collective_seconds(kind: str, bytes: Numbers, link: Link, efficiency: Networ
     """
     if kind not in COLLECTIVES:
         raise InputError(f"Unknown collective {kind!r}. {suggest(kind, COLLECTIVES)}")
+    efficiency = efficiencies.NCCL
     ranks, nodes, local, own = link.ranks, link.nodes, link.most_per_node, efficiency.own_piece
     ring, tree = (local - 1) * efficiency.link_hop_seconds, np.log2(nodes) * efficiency.network_hop_seconds
     # Seconds per byte within a node and between nodes, at peak bandwidth.
@@ -82,6 +85,7 @@ def collective_seconds(kind: str, bytes: Numbers, link: Link, efficiency: Networ
     else:  # rings, which leave each node through the adapters of all the group's devices there
         inside = (local - 1 + own) / (local * link.link_bandwidth)
         between = (ranks - 1) / (ranks * link.group_network)
+    between = between * (1 + efficiency.congestion * np.log2(np.clip(nodes, 2, _MOST_MEASURED_NODES) / 2))
     sending = _sending_seconds(bytes, inside, between, efficiency)
     start = efficiency.launch_seconds + ring
     return _seconds((start + tree + efficiency.pipeline_fill * np.sqrt(start * sending) + sending) * (ranks > 1))
@@ -93,8 +97,9 @@ def bucketed_seconds(kind: str, bytes: Numbers, link: Link, bucket_bytes: float)
     return _seconds(collective_seconds(kind, carried, link) * (bytes / carried))
 
 
-def transfer_seconds(bytes: Numbers, link: Link, efficiency: NetworkEfficiency = NCCL) -> Seconds:
+def transfer_seconds(bytes: Numbers, link: Link) -> Seconds:
     """Every device of one stage sends `bytes` to its peer in another, all at once."""
+    efficiency = efficiencies.NCCL
     hop = np.where(link.nodes > 1, efficiency.network_hop_seconds, efficiency.link_hop_seconds)
     sending = _sending_seconds(bytes, 1 / link.link_bandwidth, 1 / link.device_network, efficiency)
     return _seconds((efficiency.launch_seconds + hop + sending) * (link.ranks > 1))

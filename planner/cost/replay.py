@@ -8,23 +8,19 @@ from math import prod
 
 from planner.cost.efficiencies import efficiency_of
 from planner.cost.kernels import (
-    library_workspace,
+    accumulation_seconds,
+    adding_seconds,
     optimizer_traffic,
-    slot_bytes,
     step_seconds,
     step_traffic,
-    step_workspace,
-    unfused_bytes,
 )
 from planner.cost.prices import bucketed_seconds, collective_seconds, streaming_seconds
 from planner.cost.site import Site
-from planner.cost.tables import ID_BYTES, summing_seconds, update_seconds
+from planner.cost.sizes import Sizes
+from planner.cost.tables import summing_seconds, update_seconds
 from strategy import program as actions
-from strategy.graph import Shape
-from strategy.layout import Axes, extent
-from strategy.ops.experts import ROUTED_STEPS
 from strategy.plan import Plan
-from strategy.program import Buffer, Instruction, Phase, Place, Sharding
+from strategy.program import Buffer, Instruction, Phase, Sharding
 from strategy.routes import MoveKind
 from strategy.stack import OURS
 
@@ -42,78 +38,33 @@ class Timing:
     optimizer_end: float = 0.0
 
 
-@dataclass
-class Footprint:
-    """Bytes above those held when the pass starts."""
-
-    peak: int = 0
-    kept: int = 0  # at its end; negative if it frees more than it leaves
-    first_peak: int = 0  # the first time in a step, when it also creates the sums of the gradients
-    gradients: int = 0
+def _is_captured(plan: Plan) -> bool:
+    """On one GPU our runtime replays a step as a CUDA graph, unless an op needs the host."""
+    graph = plan.graph
+    is_single = plan.stack == OURS and plan.devices.device_count == 1
+    return is_single and not graph.analysis.tables and not any(node.op in ("experts", "opaque") for node in graph.nodes)
 
 
-class Replayer:
+class Replayer(Sizes):
     """Stages whose sites are alike share one, and with it the prices that it has worked out.
 
     A rank that is `alone` has stand-ins for its peers, so its collectives take no time on the wires.
     """
 
     def __init__(self, plan: Plan, site: Site, alone: bool = False) -> None:
-        self._plan, self.site, self._alone, self._stack = plan, site, alone, plan.stack
-        self._efficiency = efficiency_of(site.gpu)
-        self._workspaces: dict[actions.Call, int] = {}
-        self._weight_gradients: set[Buffer] = set()
-        self._place = Place(site.shape, (0,) * len(site.shape), plan.micro_batches)
-        self._shards: dict[Sharding, Shape] = {}
+        super().__init__(plan, site)
+        self._alone, self._efficiency = alone, efficiency_of(site.gpu)
+        is_captured = not alone and _is_captured(plan)
+        self._host_seconds = plan.stack.host_seconds or (0.0 if is_captured else self._efficiency.host_seconds)
         self._prices: dict[object, float] = {}
-        self._sizes: dict[Buffer, int] = {}
-        self._stored_weights: set[Buffer] = set()
-
-    def shard(self, sharding: Sharding) -> Shape:
-        if sharding not in self._shards:
-            self._shards[sharding] = extent(sharding.box(self._place))
-        return self._shards[sharding]
-
-    def size(self, buffer: Buffer) -> int:
-        size = self._sizes.get(buffer)
-        if size is None:
-            size = self._sizes[buffer] = prod(self.shard(buffer.sharding)) * buffer.dtype.itemsize
-        return size
-
-    def follow_gradients(self, phase: Phase) -> None:
-        """Finds the buffers that carry weights' gradients, and gives them the type that the stack has for them."""
-        weights = {}
-        for action, reads, writes, _ in phase.instructions:
-            if isinstance(action, actions.Gradient):
-                weights[writes[0]] = action.tensor
-            elif isinstance(action, actions.Reshard) and reads[0] in weights:
-                weights[writes[0]] = weights[reads[0]]
-        for action, reads, writes, _ in reversed(phase.instructions):
-            if isinstance(action, actions.Accumulate):
-                weights[reads[0]] = action.tensor
-            elif isinstance(action, actions.Reshard | actions.Add) and writes[0] in weights:
-                weights |= dict.fromkeys(reads, weights[writes[0]])
-        self._weight_gradients.update(weights)
-        if not self._stack.wide_gradients:
-            self._sizes |= {buffer: self._narrow_size(buffer, weight) for buffer, weight in weights.items()}
-
-    def _narrow_size(self, buffer: Buffer, weight: int) -> int:
-        return prod(self.shard(buffer.sharding)) * self._plan.graph.tensors[weight].dtype.itemsize
-
-    def _packed_bytes(self, instruction: Instruction) -> int:
-        """Pieces that don't lie one after another are copied into a flat buffer, or out of one."""
-        (source,), (result,) = instruction.reads, instruction.writes
-        before, after = self.shard(source.sharding), self.shard(result.sharding)
-        changed = [factor for factor, pair in enumerate(zip(before, after, strict=True)) if pair[0] != pair[1]]
-        is_strided = changed and prod(map(max, before[: changed[-1]], after)) > 1
-        return max(self.size(source), self.size(result)) if is_strided else 0
+        self._running_sums: set[Buffer] = set()  # the names that weights' gradients have while kernels add to them
 
     def _reshard_seconds(self, action: actions.Reshard, instruction: Instruction) -> float:
         source, result = self.size(instruction.reads[0]), self.size(instruction.writes[0])
         kind, axes = action.move
         if kind.is_local:
             return float(streaming_seconds(self.site.gpu, 2 * result))
-        link, packed = self.site.link(axes), self._packed_bytes(instruction)
+        link, packed = self.site.link(axes), self.packed_bytes(instruction)
         size = source if kind in (MoveKind.ALL_REDUCE, MoveKind.ALL_TO_ALL) else min(source, result) * link.ranks
         packing = float(streaming_seconds(self.site.gpu, 2 * packed)) if packed else 0.0
         if self._alone:
@@ -121,9 +72,6 @@ class Replayer:
         if action.background:
             return packing + float(bucketed_seconds(kind, size, link, self._stack.bucket_bytes))
         return packing + float(collective_seconds(kind, size, link))
-
-    def _ranks(self, axes: Axes) -> int:
-        return prod(self.site.shape[axis] for axis in axes)
 
     def _dispatch_seconds(self, call: actions.Call) -> float:
         """The all-to-alls inside a step of routed experts, which compute waits for."""
@@ -134,27 +82,19 @@ class Replayer:
             self._prices[key] = float(sum(collective_seconds(kind, size, link) for kind, size in moves))
         return self._prices[key]
 
-    def _size_routed(self, call: actions.Call, writes: tuple[Buffer, ...]) -> int:
-        """Notes the sizes of what a step of routed experts writes, and gives its workspace."""
-        routine, local = call.routine, (self.shard(call.sharding), self._ranks(call.exchange_axes))
-        for value, buffer in zip(call.step.outputs, writes, strict=True):
-            self._sizes[buffer] = round(float(slot_bytes(routine, routine.slots[value.slot], *local)))
-        return round(float(step_workspace(routine, call.step, *local)))
-
     def _price(self, instruction: Instruction) -> float:
         action, reads, writes, _ = instruction
         gpu, plan = self.site.gpu, self._plan
         match action:
-            case actions.Call(routine, step, sharding, axes):
-                return float(step_seconds(gpu, routine, step, self.shard(sharding), self._ranks(axes), self._stack))
+            case actions.Call(routine, step, sharding, axes, adds):
+                seconds = step_seconds(gpu, routine, step, self.shard(sharding), self._ranks(axes), self._stack)
+                return float(seconds + adding_seconds(gpu, self.size(writes[0])) if adds else seconds)
             case actions.Reshard():
                 return self._reshard_seconds(action, instruction)
             case actions.Add() if reads:
                 return float(streaming_seconds(gpu, (len(reads) + 1) * self.size(writes[0])))
-            case actions.Accumulate() if self._stack.fused_accumulation:  # the product reads the sum as well
-                return float(streaming_seconds(gpu, self.size(reads[0])) - self._efficiency.launch_seconds)
-            case actions.Accumulate():  # the first micro-batch's gradient becomes the sum
-                return float(streaming_seconds(gpu, 3 * self.size(reads[0]))) * (1 - 1 / plan.micro_batches)
+            case actions.Accumulate():
+                return float(accumulation_seconds(gpu, self.size(reads[0]), plan.micro_batches, self._stack))
             case actions.Optimize(tensors):
                 moved = sum(
                     prod(self.shard(gradient.sharding))
@@ -185,6 +125,12 @@ class Replayer:
     def seconds(self, instruction: Instruction) -> float:
         action, reads, writes, _ = instruction
         key: object = action
+        if isinstance(action, actions.RunningSum):
+            self._running_sums.add(writes[0])
+        elif reads and reads[-1] in self._running_sums:
+            self._running_sums.update(writes)
+            if isinstance(action, actions.Accumulate):
+                return 0.0
         if isinstance(action, actions.Reshard):
             key = (action, reads[0].sharding, writes[0].sharding, self.size(reads[0]))
         elif isinstance(action, actions.Add | actions.Accumulate):
@@ -198,7 +144,6 @@ class Replayer:
     def timing(self, phase: Phase, gradient_ready: Mapping[int, float] | None = None) -> Timing:
         """`gradient_ready` gives the times, before this pass starts, from which gradients can be reduced."""
         stack, slowdown = self._stack, self._efficiency.overlap_slowdown
-        issuing = stack.host_seconds or self._efficiency.host_seconds
         timing, now, host, in_background = Timing(), 0.0, 0.0, 0.0
         background = min(gradient_ready.values(), default=0.0) if gradient_ready else 0.0
         ready: dict[Buffer, float] = {}  # for the buffers that the compute stream does not make
@@ -207,12 +152,12 @@ class Replayer:
             action, reads, writes, _ = instruction
             seconds = self.seconds(instruction) - (1 - slowdown) * hidden.get(position, 0.0)
             if seconds:  # the host runs ahead of the device, which waits whenever it catches up
-                host += issuing
+                host += self._host_seconds
                 if host > now:
                     timing.compute, now = timing.compute + host - now, host
             if isinstance(action, actions.Reshard) and action.background and stack.overlaps_weights:
                 background = ready[writes[0]] = max(background, ready.get(reads[0], now)) + seconds
-                now += slowdown * seconds
+                now += slowdown * seconds + self._flattening_seconds(instruction)
                 in_background += seconds
             elif isinstance(action, actions.Gradient) and gradient_ready:
                 ready[writes[0]] = gradient_ready[action.tensor]
@@ -236,6 +181,14 @@ class Replayer:
         timing.seconds = max(now, in_background)
         return timing
 
+    def _flattening_seconds(self, instruction: Instruction) -> float:
+        if not self._stack.flattens_weights:
+            return 0.0
+        size = max(map(self.size, (*instruction.reads, *instruction.writes)))
+        if size not in self._prices:
+            self._prices[size] = float(streaming_seconds(self.site.gpu, 2 * size))
+        return self._prices[size]
+
     def _hidden_seconds(self, phase: Phase) -> dict[int, float]:
         """By position: reductions hide behind the weight gradients just made, and repeated gathers hide wholly."""
         hidden, cover, made = {}, 0.0, set[Buffer]()
@@ -250,49 +203,3 @@ class Replayer:
                 elif reads[0] not in made:
                     hidden[position] = self.seconds(instruction)
         return hidden
-
-    def _workspace(self, call: actions.Call) -> int:
-        if call not in self._workspaces:
-            sizes = self.shard(call.sharding)
-            self._workspaces[call] = int(library_workspace(self.site.gpu, call.routine, call.step, sizes))
-        return self._workspaces[call]
-
-    def _size_unfused(self, call: actions.Call, writes: tuple[Buffer, ...]) -> None:
-        last = max(call.routine.saved, default=None)
-        for value, buffer in zip(call.step.outputs, writes, strict=True):
-            if value.slot == last and (extra := unfused_bytes(call.routine, self.shard(call.sharding), self._stack)):
-                self._sizes[buffer] = prod(self.shard(buffer.sharding)) * buffer.dtype.itemsize + int(extra)
-
-    def footprint(self, phase: Phase) -> Footprint:
-        result = Footprint()
-        for instruction, frees in zip(phase.instructions, phase.frees, strict=True):
-            action, reads, writes, _ = instruction
-            workspace = 0
-            if isinstance(action, actions.Call) and action.step.kernel in ROUTED_STEPS:
-                workspace = self._size_routed(action, writes)
-            elif isinstance(action, actions.Call):
-                workspace = self._workspace(action)
-                if self._stack is not OURS:
-                    self._size_unfused(action, writes)
-            elif isinstance(action, actions.SumRepeats):  # the sort's keys, and several stages' terms joined
-                workspace = self.size(writes[0]) + sum(map(self.size, reads)) * (len(reads) > 2)
-            if isinstance(action, actions.Weight):
-                self._stored_weights.add(writes[0])
-            elif not isinstance(action, actions.Gradient | actions.Collected):  # whose memory is counted already
-                for buffer in writes:
-                    result.kept += self.size(buffer)
-            is_collective = isinstance(action, actions.Reshard) and not action.move.kind.is_local
-            level = result.kept + (self._packed_bytes(instruction) if is_collective else workspace)
-            if level + result.gradients > result.first_peak:
-                result.first_peak = level + result.gradients
-            if level > result.peak:
-                result.peak = level
-            if isinstance(action, actions.Accumulate):
-                result.gradients += self.size(reads[0])
-            elif isinstance(action, actions.Collect):
-                tokens = prod(self.shard(reads[0].sharding))
-                result.gradients += (tokens * ID_BYTES + self.size(reads[1])) * self._plan.micro_batches
-            for buffer in frees:
-                if buffer not in self._stored_weights:
-                    result.kept -= self.size(buffer)
-        return result

@@ -3,31 +3,49 @@
 from __future__ import annotations
 
 from collections import Counter
-from math import prod
 
 import numpy as np
 
+from planner.cost.confidence import LIKELY_ERROR, unvalidated
 from planner.cost.kernels import graph_flops, main_dtype
 from planner.cost.links import Link, link_between
+from planner.cost.memory import stage_memory
 from planner.cost.pipeline import PassKey, task_times
 from planner.cost.prices import transfer_seconds
 from planner.cost.replay import Replayer, Timing
 from planner.cost.site import Site
 from strategy import program as actions
-from strategy.graph import widened
 from strategy.lowering import lower
-from strategy.plan import Memory, Plan, Prediction
-from strategy.program import Buffer, Phase, Program, Sharding, StageProgram
+from strategy.plan import Plan, Prediction
+from strategy.program import Buffer, Phase, Program, StageProgram
 from strategy.schedule import Pass
 from strategy.stack import OURS
-from strategy.storage import OPTIMIZER_MOMENTS
-from strategy.tables import TABLE_MOMENTS
 
 
 def simulate(plan: Plan, program: Program | None = None) -> Prediction:
     """`program` is the plan's, if the caller has lowered it already."""
     program = program or lower(plan)
     replayers = _replayers(plan, program)
+    step_seconds, total, compute = _step(plan, program, replayers)
+    dtype = main_dtype(plan.graph)
+    counts = np.bincount(plan.cluster.group_ids[list(plan.devices.ranks)], minlength=len(plan.cluster.groups))
+    peak = sum(
+        int(count) * group.gpu.peak_flops(dtype) for count, group in zip(counts, plan.cluster.groups, strict=True)
+    )
+    mfu = graph_flops(plan.graph) / (step_seconds * peak) if step_seconds else 0.0
+    memory = tuple(
+        stage_memory(plan, stage, replayer) for stage, replayer in zip(program.stages, replayers, strict=True)
+    )
+    return Prediction(step_seconds, mfu, memory, compute, total - compute, LIKELY_ERROR, unvalidated(plan))
+
+
+def step_seconds_of(plan: Plan, program: Program) -> float:
+    """The predicted step time by itself, which is quicker to find."""
+    return _step(plan, program, _replayers(plan, program))[0]
+
+
+def _step(plan: Plan, program: Program, replayers: list[Replayer]) -> tuple[float, float, float]:
+    """The step's seconds, the busiest stage's, and how many of those are compute."""
     timings = {
         key: replayer.timing(phase)
         for stage, replayer in zip(program.stages, replayers, strict=True)
@@ -59,17 +77,7 @@ def simulate(plan: Plan, program: Program | None = None) -> Prediction:
         before.append(end + update.optimizer_start + tied)
         after.append(update.optimizer_end - update.optimizer_start + max([0.0, *late]))
         busy.append(_busy_seconds(stage, timings, update, before[-1] - end + after[-1]))
-    step_seconds = max(before) + max(after)
-
-    total, compute = max(busy)
-    dtype = main_dtype(plan.graph)
-    counts = np.bincount(plan.cluster.group_ids[list(plan.devices.ranks)], minlength=len(plan.cluster.groups))
-    peak = sum(
-        int(count) * group.gpu.peak_flops(dtype) for count, group in zip(counts, plan.cluster.groups, strict=True)
-    )
-    mfu = graph_flops(plan.graph) / (step_seconds * peak) if step_seconds else 0.0
-    memory = tuple(_memory(plan, stage, replayer) for stage, replayer in zip(program.stages, replayers, strict=True))
-    return Prediction(step_seconds, mfu, memory, compute, total - compute)
+    return max(before) + max(after), *max(busy)
 
 
 def seconds_alone(plan: Plan, program: Program) -> list[float]:
@@ -88,7 +96,7 @@ def _replayers(plan: Plan, program: Program, alone: bool = False) -> list[Replay
         nodes, groups = (ids[stage.mesh.array] for ids in (plan.cluster.node_ids, plan.cluster.group_ids))
         key = (nodes.shape, (nodes - nodes.min()).tobytes(), groups.tobytes())
         replayers.append(alike.setdefault(key, Replayer(plan, Site(plan.cluster, stage.mesh), alone)))
-        if plan.stack is not OURS:
+        if plan.stack != OURS:
             for phase in (*stage.passes.values(), stage.update):
                 replayers[-1].follow_gradients(phase)
     return replayers
@@ -134,30 +142,3 @@ class _Transfers:
     def exchanged(self, stage: int, update: Phase) -> float:
         """The time to bring in other stages' gradients of tied weights."""
         return sum(seconds for _, seconds in self._received(stage, update))
-
-
-def _memory(plan: Plan, stage: StageProgram, replayer: Replayer) -> Memory:
-    graph = plan.graph
-    weights = optimizer = 0
-    for index, layouts in stage.weights.items():
-        tensor = graph.tensors[index]
-        weights += prod(replayer.shard(Sharding(tensor.factors, layouts.weight))) * tensor.dtype.itemsize
-        if index in graph.analysis.differentiated:
-            states = TABLE_MOMENTS if index in graph.analysis.tables else OPTIMIZER_MOMENTS[plan.optimizer]
-            copies = states + (not layouts.is_own_master(tensor.dtype))
-            elements = prod(replayer.shard(Sharding(tensor.factors, layouts.state)))
-            optimizer += copies * elements * widened(tensor.dtype).itemsize
-
-    footprints = {key: replayer.footprint(phase) for key, phase in stage.passes.items()}
-    held = gradients = 0
-    started: set[PassKey] = set()
-    moments = []
-    for task in stage.tasks:
-        footprint = footprints[task[:2]]
-        peak, grown = (footprint.peak, 0) if task[:2] in started else (footprint.first_peak, footprint.gradients)
-        started.add(task[:2])
-        moments.append((gradients + held + peak, gradients, max(held, held + footprint.kept)))
-        held, gradients = held + footprint.kept, gradients + grown
-    moments.append((gradients + replayer.footprint(stage.update).peak, gradients, 0))
-    total, gradients, activations = max(moments)
-    return Memory(weights, gradients, optimizer, activations, total - gradients - activations)

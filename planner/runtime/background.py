@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from cuda_kernels import Array
 from cuda_kernels.transport import RankWork, Start, Wait
+from strategy.lowering.ordering import PRESSING_BUCKETS
+from strategy.stack import OURS
 
-BUCKET_BYTES = 2**22  # requests gather until they move this much, or until a result is needed
-PRESSING_BUCKETS = 3  # more of them in flight would hold more gradients in memory
+BUCKET_BYTES = OURS.bucket_bytes  # requests gather until they move this much, or until a result is needed
 
 
 class Future:
@@ -94,8 +95,10 @@ class Background:
 
     def _wait(self) -> RankWork[None]:
         ticket, entries = self._in_flight.popleft()
-        for entry, result in zip(entries, (yield Wait(ticket)), strict=True):
+        results = yield Wait(ticket)
+        for entry, result in zip(entries, results, strict=True):
             self._advance(entry.errand, entry.work, result, entry.future)
+        results.clear()  # the transport holds on to this list until the rank's next request
 
 
 def _is_pressing(entries: list[_Entry]) -> bool:

@@ -13,6 +13,7 @@ from mesh.errors import suggest
 from strategy.layout import Layout
 from strategy.recompute import Recompute
 from strategy.schedule import Schedule
+from strategy.stack import OURS, Stack
 from strategy.storage import OPTIMIZER_MOMENTS
 from strategy.strategy import Strategy
 
@@ -35,6 +36,7 @@ class Constraints:
     recompute: Recompute | None = None
     schedule: Schedule | None = None
     optimizer: str = "adamw"
+    stack: Stack = OURS
     meshes: tuple[ProcessMesh, ...] = ()  # one for each stage
     stage_map: DeviceManager | None = None
     pins: Mapping[str, Strategy | Layout] = field(default_factory=dict)
@@ -48,7 +50,7 @@ class Constraints:
         **flags: Any,
     ) -> Constraints:
         """Constraints from a user's keywords, each checked by itself and against the others."""
-        known = (*_COUNTS, "zero", "sequence_parallel", "recompute", "schedule", "optimizer")
+        known = (*_COUNTS, "zero", "sequence_parallel", "recompute", "schedule", "optimizer", "stack")
         for name in flags.keys() - known:
             raise InputError(f"Unknown option {name!r}. {suggest(name, (*known, 'mesh', 'stage_map', 'pins'))}")
         given = {name: value for name, value in flags.items() if value is not None}
@@ -58,6 +60,7 @@ class Constraints:
         if given.get("sequence_parallel", False) not in (True, False):
             raise InputError(f"sequence_parallel is True or False, not {given['sequence_parallel']!r}.")
         given |= {name: _member(kind, given[name], name) for name, kind in _ENUMS.items() if name in given}
+        given["stack"] = Stack.named(given.get("stack", OURS))
         if given.get("optimizer", "adamw") not in OPTIMIZER_MOMENTS:
             name = str(given["optimizer"])
             raise InputError(f"Unknown optimizer {name!r}. {suggest(name, OPTIMIZER_MOMENTS)}")

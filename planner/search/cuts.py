@@ -69,6 +69,15 @@ def even_lengths(blocks: int, parts: int) -> list[int]:
     return lengths
 
 
+def balanced_lengths(costs: Sequence[float], parts: int) -> list[int]:
+    """Each part ends with the block that brings the running cost up to its even share."""
+    totals, cuts = np.cumsum([0, *costs]), [0]
+    for part in range(1, parts):
+        reached = int(np.searchsorted(totals * parts, totals[-1] * part))
+        cuts.append(min(max(reached, cuts[-1] + 1), len(costs) - parts + part))
+    return [stop - start for start, stop in pairwise([*cuts, len(costs)])]
+
+
 def dealt(lengths: Sequence[int], rounds: int) -> list[int]:
     """The lengths of the chunks, when each stage's blocks are spread evenly over its turns."""
     turns = [[length // rounds + (turn < length % rounds) for turn in range(rounds)] for length in lengths]

@@ -196,7 +196,9 @@ def search(problem: Problem, seconds: float | None, device: str, started: float)
         raise does_not_fit(problem, needed, usable)
     recipe = findings.best_recipe
     if not is_recipe_allowed and not findings.is_out_of_time:
-        plain = Problem(problem.graph, problem.cluster, Constraints(optimizer=given.optimizer), problem.min_plus)
+        plain = Problem(
+            problem.graph, problem.cluster, Constraints(optimizer=given.optimizer, stack=given.stack), problem.min_plus
+        )
         recipe = _search(plain, Findings(deadline), recipes=True, free=False).best_recipe
     best = min(findings.fitting, key=lambda one: (one.seconds, one.plan.devices.device_count))
     gap = max(0.0, float(findings.objective / findings.bound) - 1) if findings.bound else 0.0

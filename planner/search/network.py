@@ -66,7 +66,7 @@ class Network:
         reads: dict[int, list[End]] = defaultdict(list)
         sources: dict[int, End] = {}
         for block in blocks:
-            retention = Retention(graph, block)
+            retention = Retention(graph, block, self.problem.constraints.stack)
             share = final_share if block.stop == len(graph.nodes) else 1.0
             for node in retention.nodes:
                 sources[graph.nodes[node].output] = self._add_op(node, retention, share, reads)
@@ -134,6 +134,8 @@ class Network:
         node, routine, menu = graph.nodes[index], analysis.routines[index], self.problem.menus[index]
         self.menus[index] = menu
         held = [] if index in retention.forgotten else [(slot, share) for slot in routine.saved if slot > routine.seed]
+        if index in retention.regathered and any(map(retention.needs, graph.readers[node.output])):
+            held.append((routine.output, share))
         output = End(index, operand_side(routine.rule, menu, None), holds=share * ((routine.output, share) in held))
         sides = [operand_side(routine.rule, menu, position) for position in range(len(node.inputs))]
         for position, (tensor, _) in enumerate(node.inputs):

@@ -8,9 +8,10 @@ from itertools import count, product
 
 import numpy as np
 
+from planner.cost.kernels import graph_flops
 from planner.search.bounds import reserve_bytes
 from planner.search.columns import Floats
-from planner.search.cuts import even_lengths, runs
+from planner.search.cuts import balanced_lengths, even_lengths, runs
 from planner.search.finalists import Finalist, Findings, objective_of, simulated
 from planner.search.menus import Role
 from planner.search.policy import Policy
@@ -21,6 +22,7 @@ from planner.search.stages import Outline, SolvedStage, StageSolver
 from strategy.plan import Recipe
 from strategy.recompute import Recompute
 from strategy.schedule import Schedule
+from strategy.stack import Selective
 
 Settings = tuple[Arrangement, Pipeline, Policy, Recompute]
 
@@ -35,8 +37,19 @@ _TINY_PRICE = 1e-7  # too small to change a choice, so that its effect on the co
 def recipe_outline(
     problem: Problem, arrangement: Arrangement, pipeline: Pipeline, policy: Policy, mode: Recompute
 ) -> Outline:
-    chunks = runs(even_lengths(len(problem.blocks), len(arrangement.stages) * pipeline.virtual_stages))
-    return Outline(arrangement, pipeline, chunks, [mode] * len(problem.blocks), policy)
+    chunks = runs(_chunk_lengths(problem, len(arrangement.stages) * pipeline.virtual_stages))
+    modes = [mode] * len(problem.blocks)
+    if mode is Recompute.SELECTIVE and problem.constraints.stack.selective is Selective.LAYERS:
+        modes = [Recompute.NONE if block % 2 else Recompute.FULL for block in range(len(modes))]
+    return Outline(arrangement, pipeline, chunks, modes, policy)
+
+
+def _chunk_lengths(problem: Problem, parts: int) -> list[int]:
+    if problem.constraints.stack.balances_stages:
+        graph = problem.graph
+        blocks = ([node for node in nodes if graph.nodes[node].op != "attention"] for nodes in problem.blocks.ranges)
+        return balanced_lengths([graph_flops(graph, nodes) for nodes in blocks], parts)
+    return even_lengths(len(problem.blocks), parts)
 
 
 def _fastest_stages(solver: StageSolver, outline: Outline) -> list[SolvedStage]:
@@ -154,7 +167,7 @@ class RecipeSearch:
     ) -> Floats:
         """[policy, mode] from arrays of [stage, policy, kind, mode]. It is infinite where the recipe does not fit."""
         screen, blocks, stages = self._screen, self._problem.blocks, len(arrangement.stages)
-        cuts = np.cumsum([0, *even_lengths(len(blocks), stages * pipeline.virtual_stages)])
+        cuts = np.cumsum([0, *_chunk_lengths(self._problem, stages * pipeline.virtual_stages)])
         counts = blocks.kind_counts(cuts[:-1], cuts[1:]).reshape(-1, stages, len(blocks.examples)).sum(axis=0)
         in_flight = counts * np.reshape(pipeline.in_flight(arrangement), (-1, 1))
         if pipeline.virtual_stages > 1:

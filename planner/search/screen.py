@@ -29,7 +29,7 @@ class Screen:
             column: at for at, column in enumerate(dict.fromkeys(c for one in arrangements for c in one.columns))
         }
         self.columns = Columns(list(self._index), memory_slack)
-        self.tables = Tables(self.columns, problem.min_plus)
+        self.tables = Tables(self.columns, problem.min_plus, problem.constraints.stack)
         self._networks: dict[tuple[int, Recompute, bool], Network] = {}
         self._links: dict[int, tuple[StageMap, list[Link]]] = {}
 

@@ -148,6 +148,7 @@ class StageSolver:
             arrangement.micro_batches,
             outline.pipeline.schedule,
             problem.constraints.optimizer,
+            stack=problem.constraints.stack,
         )
         return with_tables_at_rest(plan)
 

@@ -10,13 +10,14 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from planner.cost.kernels import slot_bytes, step_seconds, step_traffic, step_workspace
+from planner.cost.kernels import slot_bytes, step_seconds, step_traffic, step_workspace, unfused_bytes
 from planner.search.columns import Columns, Floats, MinPlus, masks_where
 from planner.search.menus import Menu, Side, choices_of, states_of
 from planner.search.resharding import AxisStates, Payload, RouteTable, visited_states
 from planner.search.sparse import TableUse, agreement_penalty, table_prices
 from planner.search.weights import WeightUse, storage_prices
 from strategy.routine import Routine, Step
+from strategy.stack import Stack
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -61,8 +62,8 @@ def _once(method: Callable[Concatenate[Tables, Arguments], Result]) -> Callable[
 
 
 class Tables:
-    def __init__(self, columns: Columns, min_plus: MinPlus) -> None:
-        self.columns, self.min_plus = columns, min_plus
+    def __init__(self, columns: Columns, min_plus: MinPlus, stack: Stack) -> None:
+        self.columns, self.min_plus, self.stack = columns, min_plus, stack
         self.known: dict[Hashable, object] = {}
 
     @_once
@@ -79,13 +80,15 @@ class Tables:
             total = nothing
             for step in steps:
                 total = total + columns.priced(
-                    partial(step_seconds, routine=routine, step=step, sizes=sizes, ranks=ranks)
+                    partial(step_seconds, routine=routine, step=step, sizes=sizes, ranks=ranks, stack=self.stack)
                 )
                 for kind, size in step_traffic(routine, step, sizes, ranks):
                     total = total + columns.collective(kind, size, exchanges)
             return total
 
         slots = [nothing + slot_bytes(routine, slot, sizes, ranks) for slot in routine.slots]
+        if routine.saved:
+            slots[max(routine.saved)] += unfused_bytes(routine, sizes, self.stack)
         working = {routine.output_gradient, *routine.gradients.values()} if routine.gradients else {routine.output}
         working |= set(range(routine.seed)) - routine.saved if not routine.table_optimizer else set()
         workspace = nothing
@@ -142,7 +145,7 @@ class Tables:
         if isinstance(weight, TableUse):
             seconds, size = table_prices(self.columns, weight, side)
         else:
-            seconds, size = storage_prices(self.columns, weight, side)
+            seconds, size = storage_prices(self.columns, weight, side, self.stack)
         return Table(seconds * share, fixed=size * share)
 
     @_once

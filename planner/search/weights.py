@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from planner.cost.efficiencies import efficiency_of
-from planner.cost.kernels import best_flops, optimizer_traffic
+from planner.cost.kernels import accumulation_seconds, adding_seconds, best_flops, optimizer_traffic
 from planner.search.columns import Columns, Floats, Ints, masks_where, split_masks
 from planner.search.menus import PARTIAL, Side, states_of
 from strategy.graph import DType, Shape, widened
 from strategy.routes import MoveKind
-from strategy.stack import OURS
+from strategy.stack import OURS, Stack
 from strategy.storage import OPTIMIZER_MOMENTS
 
 # The ZeRO level, and the axes kept replicated. Hybrid sharding keeps the outermost, which crosses the slowest links.
@@ -30,7 +31,7 @@ class WeightUse(NamedTuple):
     prefetched_share: float  # of a one-stage model's weights, the share that is gathered at any moment
 
 
-def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Floats, Floats]:
+def storage_prices(columns: Columns, weight: WeightUse, side: Side, stack: Stack) -> tuple[Floats, Floats]:
     """Seconds for each micro-batch and bytes, as [choice of the side, storage, column]."""
     states = states_of(side)
     shards = columns.shards(weight.factors, None, split_masks(states[..., 0], len(weight.factors)))
@@ -38,10 +39,11 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Flo
     replicas = masks_where(states[..., 0] < 0) * bool(weight.factors)
     partial = masks_where(states[..., 1] == PARTIAL)
     narrow, wide = weight.dtype.itemsize, widened(weight.dtype).itemsize
+    summed = wide if stack.wide_gradients else narrow
     rate = columns.priced(lambda gpu: best_flops(gpu, weight.dtype.name))
     compute = weight.covering_flops / (columns.devices * columns.micro_batches * rate)
     forward = compute * (_FORWARD_SHARE if weight.is_training else 1)
-    slowdown = columns.priced(lambda gpu: efficiency_of(gpu).overlap_slowdown)
+    slowdown = columns.priced(lambda gpu: efficiency_of(gpu).overlap_slowdown if stack.overlaps_weights else 1)
     window = np.minimum(1, weight.prefetched_share * columns.stages)
 
     def sharded(masks: Ints) -> Floats:
@@ -51,7 +53,10 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Flo
         return np.asarray(seconds - (1 - slowdown) * np.clip(hidden, 0, seconds))
 
     def moving(kind: MoveKind, size: Floats, masks: Ints) -> Floats:
-        return columns.bucketed(kind, size, masks, OURS.bucket_bytes) if masks.any() else np.zeros_like(elements)
+        return columns.bucketed(kind, size, masks, stack.bucket_bytes) if masks.any() else np.zeros_like(elements)
+
+    def flattened(size: Floats, masks: Ints) -> Floats | float:
+        return columns.streaming(2 * size) * (columns.ranks[masks] > 1) if stack.flattens_weights else 0.0
 
     state = sharded(replicas)
     times, sizes = [], []
@@ -60,14 +65,16 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Flo
         spread = replicas * (level >= 1)
         gradient_axes, weight_axes = inner * (level >= 2), inner * (level >= 3)
         stored, gradient = sharded(weight_axes), sharded(gradient_axes)
+        flattening = flattened(elements * narrow, weight_axes) * (1 + weight.is_read_backward)
         gather = moving(MoveKind.ALL_GATHER, elements * narrow, weight_axes)
         backward = gather * weight.is_read_backward
         seconds = exposed(gather, forward)
         size = (stored + window * elements * (columns.ranks[weight_axes] > 1)) * narrow
         if weight.optimizer is not None:
-            backward = backward + moving(MoveKind.REDUCE_SCATTER, elements * wide, partial & gradient_axes)
-            reduce = moving(MoveKind.REDUCE_SCATTER, gradient * wide, partial & spread & ~gradient_axes)
-            reduce = reduce + moving(MoveKind.ALL_REDUCE, gradient * wide, partial & ~spread)
+            backward = backward + moving(MoveKind.REDUCE_SCATTER, elements * summed, partial & gradient_axes)
+            flattening = flattening + flattened(elements * summed, partial & gradient_axes)
+            reduce = moving(MoveKind.REDUCE_SCATTER, gradient * summed, partial & spread & ~gradient_axes)
+            reduce = reduce + moving(MoveKind.ALL_REDUCE, gradient * summed, partial & ~spread)
             regather = moving(MoveKind.ALL_GATHER, stored * narrow, spread & ~weight_axes)
             updated = state if level else elements
             update = columns.streaming(updated * optimizer_traffic(weight.optimizer, weight.dtype)) - columns.streaming(
@@ -75,10 +82,18 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side) -> tuple[Flo
             )
             # Each step's traffic hides behind what one micro-batch's own traffic leaves of its compute.
             each_step = exposed(reduce, compute - forward - backward) + exposed(regather, forward - gather) + update
-            accumulate = columns.streaming(3 * wide * gradient) * (1 - 1 / columns.micro_batches)
+            accumulate = columns.priced(
+                functools.partial(
+                    accumulation_seconds, size=summed * gradient, micro_batches=columns.micro_batches, stack=stack
+                )
+            )
+            if stack == OURS and len(weight.factors) > 1:  # a product adds to the sum, unless a move lies between
+                adding = columns.priced(functools.partial(adding_seconds, size=summed * gradient))
+                is_direct = (columns.ranks[gradient_axes] == 1) & (columns.micro_batches > 1)
+                accumulate = np.where(is_direct, adding, accumulate)
             seconds = seconds + accumulate + each_step * columns.step_share
             has_master = (wide != narrow) | (columns.ranks[spread] != columns.ranks[weight_axes])
-            size = size + (gradient + updated * (OPTIMIZER_MOMENTS[weight.optimizer] + has_master)) * wide
-        times.append(seconds + exposed(backward, compute - forward))
+            size = size + gradient * summed + updated * (OPTIMIZER_MOMENTS[weight.optimizer] + has_master) * wide
+        times.append(seconds + flattening + exposed(backward, compute - forward))
         sizes.append(size)
     return np.stack(times, axis=1), np.stack(sizes, axis=1)

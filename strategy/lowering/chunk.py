@@ -52,15 +52,18 @@ class ChunkLowering(Writer):
         # For each buffer that is made again rather than held: its instruction, and the block that may do so.
         self.origins: dict[Buffer, tuple[int, Block | None]] = {}
         self.forward_instructions = self.instructions
+        self.block_ends: dict[Block, Buffer] = {}  # of the blocks that run again to their end
         self.remade: dict[Buffer, Buffer] = {}
         self.gradients: dict[int, Buffer] = {}
 
     def forward(self) -> list[Instruction]:
         for block in self.chunk.blocks:
-            retention = Retention(self.graph, block)
+            retention = Retention(self.graph, block, self.plan.stack)
             for index in retention.nodes:
                 self.node = index
                 self._forward_node(index, block, retention)
+            if retention.is_replayed_whole:
+                self.block_ends[block] = self.sources[self.graph.nodes[retention.nodes[-1]].output][0]
         for tensor, choice in self.chunk.sends.items():
             buffer = self._read(tensor, self.placements.resting(tensor, self.stage, choice).value)
             for reader in self._chunks_of(self.graph.readers[tensor]):
@@ -211,6 +214,8 @@ class ChunkLowering(Writer):
                 for operand in self.analysis.routines[index].gradients:
                     last_reads.setdefault(self.graph.nodes[index].inputs[operand].tensor, index)
         for block in reversed(self.chunk.blocks):
+            if block in self.block_ends:
+                self._recall(self.block_ends[block], block)
             for index in reversed(range(block.start, block.stop)):
                 if self.graph.nodes[index].output in self.analysis.differentiated:
                     self.node = index

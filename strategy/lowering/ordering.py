@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from strategy.program import Buffer, Instruction, Phase, Reshard, Send, Weight
 
 PREFETCHED_WEIGHTS = 8  # about one block of a decoder
+PRESSING_BUCKETS = 3  # of reductions in flight; more would hold more gradients in memory
 
 
 def split_backward(instructions: Sequence[Instruction]) -> list[list[Instruction]]:

@@ -8,7 +8,8 @@ from itertools import groupby
 from math import isfinite, prod
 from typing import Any
 
-from strategy.plan import Plan
+from strategy.plan import Plan, Prediction
+from strategy.stack import OURS
 from strategy.summary.block import block_lines
 from strategy.summary.data import as_dict
 from strategy.summary.text import (
@@ -70,6 +71,7 @@ def _job(plan: Plan, data: Data) -> Iterator[str]:
         ),
         data["dtype"],
         f"batch {data['batch']:,}" + (f" x {data['seq']:,} tokens" if data["seq"] else ""),
+        f"as {plan.stack.name} would run it" * (plan.stack != OURS),
     ]
     yield ", ".join(filter(None, parts))
 
@@ -85,6 +87,7 @@ def _prediction(plan: Plan) -> list[str]:
         "Predicted",
         f"{seconds_text(step)} a step, {count_text(plan.tokens_per_second)} {unit}/s, MFU {plan.mfu:.1%}",
         ", ".join(f"{what} {max(seconds, 0) / step:.0%}" for what, seconds in shares.items() if step),
+        *_confidence(prediction),
     )
     stage = plan.fullest_stage
     usable, where = plan.cluster.usable_bytes(plan.gpus(stage)[0]), f" on stage {stage}" * (len(plan.stages) > 1)
@@ -94,6 +97,13 @@ def _prediction(plan: Plan) -> list[str]:
         f"of {bytes_text(plan.device_bytes)} ({bytes_text(usable)} usable)",
         _breakdown(prediction.memory[stage]._asdict()),
     )
+
+
+def _confidence(prediction: Prediction) -> Iterator[str]:
+    if prediction.unvalidated:
+        yield f"error may exceed {prediction.likely_error:.0%}; not validated: {', '.join(prediction.unvalidated)}"
+    elif prediction.likely_error:
+        yield f"likely within {prediction.likely_error:.0%}"
 
 
 def _breakdown(parts: Mapping[str, int]) -> str:

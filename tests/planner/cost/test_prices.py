@@ -112,7 +112,7 @@ def test_collectives_are_free_alone_and_grow_with_size_and_nodes(kind):
 def test_collectives_stay_physical_on_16384_devices():
     link = whole("2048x8xh100")
     assert 50e-6 < collective_seconds("all_reduce", 4, link) < 2e-3
-    assert 2 * 16 * GIB / 400e9 < collective_seconds("all_reduce", 16 * GIB, link) < 2.6 * 16 * GIB / 400e9
+    assert 2 * 16 * GIB / 400e9 < collective_seconds("all_reduce", 16 * GIB, link) < 4.6 * 16 * GIB / 400e9
     assert collective_seconds("all_to_all", GIB, link) > 0.999 * GIB / 50e9
 
 

@@ -1,0 +1,178 @@
+"""Prices a table of training recipes. Each row describes a decoder, a cluster, a stack and a way to split the work."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from mesh import Cluster, InputError, NodeGroup
+from mesh.checks import MAX_DEVICES, real_number, whole_number
+from mesh.errors import suggest
+from mesh.hardware import gbps_to_bytes
+from planner.api import estimate
+from planner.frontend.huggingface.config import read_config
+from planner.frontend.huggingface.files import NoFiles
+from planner.frontend.huggingface.model import Model
+from planner.frontend.huggingface.presets import gpt_config, llama_config
+from strategy.graph import Graph
+from strategy.plan import Plan
+from strategy.stack import OURS, AttentionKernel, Selective, Stack
+
+T = TypeVar("T")
+
+MAX_FILE_BYTES, MAX_ROWS = 2**24, 10_000
+_SIZES = ("layers", "hidden", "heads", "ffn", "vocab", "seq", "global_batch")
+_COUNTS = ("dp", "tp", "pp", "cp", "micro_batch", "virtual_stages")
+_NEEDED = ("gpu", "gpus", "arch", *_SIZES)
+_OPTIONAL = (
+    *(*_COUNTS, "kv_heads", "gpus_per_node", "internode_gbps_per_node", "zero", "sequence_parallel", "recompute"),
+    *("stack", "attention", "dtype", "variant", "source", "sweep", "step_seconds", "peak_gib", "assumed"),
+)
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_TRUTH = {"0": False, "1": True, "false": False, "true": True}
+# The phrases of the column `variant` that change a stack. Others describe what it does anyway, and are passed over.
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "ac=selective layer": {"selective": Selective.LAYERS},
+    "ac=selective op": {"selective": Selective.PRODUCTS},
+    "compile": {"fused_elementwise": True, "fused_loss": True},
+    "fused cross entropy": {"fused_loss": True},
+    "unfused cross entropy": {"fused_loss": False},
+}
+
+
+class Decoder(NamedTuple):
+    is_llama: bool
+    tied: bool
+    kv_heads: int
+    dtype: str
+    layers: int
+    hidden: int
+    heads: int
+    ffn: int
+    vocab: int
+    seq: int
+    global_batch: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """`plan` sees only the job. The labels and the measurements are for reports."""
+
+    file: str
+    line: int
+    model: Decoder
+    cluster: Cluster
+    options: Mapping[str, Any]
+    source: str
+    sweep: str
+    step_seconds: float | None
+    peak_bytes: float | None
+
+    def plan(self) -> Plan:
+        try:
+            return estimate(_graph(self.model), self.cluster, device="cpu", **self.options)
+        except InputError as error:
+            raise InputError(f"{self.file}, line {self.line}: {error}") from error
+
+
+def read_runs(path: str | os.PathLike[str]) -> list[Run]:
+    runs = []
+    for line, cells in _rows(Path(path)):
+        try:
+            runs.append(_run(str(path), line, cells))
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from error
+    return runs
+
+
+def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line and its cells that are not empty."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Split the table.")
+        reader = csv.reader(io.StringIO(text, newline=""))
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path} is not a CSV file in UTF-8: {error}.") from error
+    if len(rows) > MAX_ROWS + 1:
+        raise InputError(f"{path} has more than {MAX_ROWS:,} rows. Split the table.")
+    header = rows[0][1] if rows else []
+    if missing := [name for name in _NEEDED if name not in header]:
+        raise InputError(f"The first line of {path} must name the columns, and lacks {', '.join(missing)}.")
+    for name in header:
+        if name not in (*_NEEDED, *_OPTIONAL):
+            raise InputError(f"{path} has the unknown column {name!r}. {suggest(name, (*_NEEDED, *_OPTIONAL))}")
+        if header.count(name) > 1:
+            raise InputError(f"{path} has two columns named {name}. Keep one.")
+    for line, row in rows[1:]:
+        if len(row) != len(header):
+            raise InputError(f"{path}, line {line}: it has {len(row)} cells, for {len(header)} columns.")
+        yield line, {name: cell for name, cell in zip(header, row, strict=True) if cell}
+
+
+def _run(file: str, line: int, cells: Mapping[str, str]) -> Run:
+    def number(name: str) -> float | None:
+        try:
+            return real_number(float(cells[name]), name, 0 if name == "zero" else 1e-9, 1e12) if name in cells else None
+        except InputError:
+            raise
+        except ValueError:
+            raise InputError(f"{name} must be a number, not {cells[name]!r}.") from None
+
+    def count(name: str, default: int = 0) -> int:
+        if (value := number(name)) is not None and not value.is_integer():
+            raise InputError(f"{name} must be a whole number, not {cells[name]}.")
+        return default if value is None else int(value)
+
+    def choice(name: str, known: Mapping[str, T], default: T) -> T:
+        if name in cells and cells[name].lower() not in known:
+            raise InputError(f"Unknown {name} {cells[name]!r}. {suggest(cells[name], known)}")
+        return known[cells[name].lower()] if name in cells else default
+
+    if missing := [name for name in _NEEDED if name not in cells]:
+        raise InputError(f"It needs a value for {', '.join(missing)}.")
+    phrases = [phrase.strip() for phrase in cells.get("variant", "").lower().split(";")]
+    stack = Stack.named(cells.get("stack", OURS))
+    flash = AttentionKernel.FLASH_2 if stack.attention is AttentionKernel.PLAIN else stack.attention
+    switches = {name: value for phrase in phrases for name, value in _VARIANTS.get(phrase, {}).items()}
+    switches["attention"] = choice("attention", {"flash": flash, "plain": AttentionKernel.PLAIN}, stack.attention)
+
+    gpus, gbps = whole_number(count("gpus"), "gpus", 1, MAX_DEVICES), number("internode_gbps_per_node")
+    per_node = min(gpus, count("gpus_per_node", 8))
+    if gpus % per_node:
+        raise InputError(f"{gpus} GPUs do not fill nodes of {per_node}. Change gpus or gpus_per_node.")
+    cluster = Cluster([NodeGroup(cells["gpu"], gpus // per_node, per_node, gbps and gbps_to_bytes(gbps))])
+
+    options: dict[str, Any] = {name: count(name) for name in (*_COUNTS, "zero") if name in cells}
+    if "dp" in options and (ways := count("dp") * count("tp", 1) * count("pp", 1) * count("cp", 1)) != gpus:
+        raise InputError(f"dp x tp x pp x cp is {ways}, but gpus is {gpus}. Make them agree.")
+    options["stack"] = replace(stack, **switches)
+    options |= {"sequence_parallel": choice("sequence_parallel", _TRUTH, False), "recompute": cells.get("recompute")}
+
+    is_llama = choice("arch", {"gpt": False, "llama": True}, False)
+    kv_heads, dtype = count("kv_heads", count("heads")), choice("dtype", _DTYPES, "bfloat16")
+    if not is_llama and kv_heads != count("heads"):
+        raise InputError("A gpt model has as many kv_heads as heads. For fewer, use the arch llama.")
+    model = Decoder(is_llama, "tied embeddings" in phrases, kv_heads, dtype, *map(count, _SIZES))
+    peak = number("peak_gib")
+    labels = cells.get("source", ""), cells.get("sweep", "")
+    return Run(file, line, model, cluster, options, *labels, number("step_seconds"), peak and peak * 2**30)
+
+
+@lru_cache(maxsize=4)  # the rows of a sweep stand together
+def _graph(model: Decoder) -> Graph:
+    is_llama, tied, kv_heads, dtype, layers, hidden, heads, ffn, vocab, seq, batch = model
+    shared = layers, hidden, heads, vocab, seq
+    config = llama_config(*shared, kv_heads, ffn, tied) if is_llama else gpt_config(*shared) | {"n_inner": ffn}
+    name = "llama" if is_llama else "gpt"
+    return Model(name, read_config(config), NoFiles()).graph(batch=batch, seq=seq, dtype=dtype)
