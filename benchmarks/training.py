@@ -8,6 +8,7 @@ own. They import and compile at the same time, and take turns on the device.
 
 import argparse
 import fcntl
+import gc
 import json
 import os
 import subprocess
@@ -26,6 +27,7 @@ import planner
 from benchmarks.timing import Row, print_table
 from cuda_kernels import open_backend
 from planner.frontend.huggingface.presets import PRESETS
+from planner.measure.meters import memory_gauge
 
 # The preset, the batch, the sequence length and the peers.
 JOBS = {
@@ -91,15 +93,16 @@ def run_ours(job, may_allocate, take_device):
     batch, pool = random_batch(job), cupy.get_default_memory_pool()
     may_allocate()
     take_device()
-    free = cupy.cuda.runtime.memGetInfo()[0]
-    trainer = our_trainer(plan, open_backend("cuda"))
+    backend = open_backend("cuda")
+    trainer = our_trainer(plan, backend)
     pool.free_all_blocks()
+    state = pool.used_bytes()
+    with memory_gauge(backend) as usage:
+        trainer.step(batch)
+    held = pool.total_bytes()  # a graph takes the place of what the pool has cached
     seconds = step_seconds(partial(trainer.step, batch))
-    held = free - cupy.cuda.runtime.memGetInfo()[0]
-    print(f"{job}: {trainer!r}, {seconds * 1e3:.2f} ms; predicted {plan.prediction}")
-    del trainer
-    pool.free_all_blocks()
-    return {"seconds": seconds, "held": held}, partial(print_kernel_times, plan, batch)
+    print(f"{job}: {seconds * 1e3:.2f} ms, predicted {plan.step_seconds * 1e3:.2f} ms")
+    return {"seconds": seconds, "held": held, "used": state + usage.peak}, partial(print_kernel_times, plan, batch)
 
 
 def print_kernel_times(plan, batch):
@@ -132,17 +135,27 @@ def print_kernel_times(plan, batch):
 
 
 def work(job, kind, folder):
-    lock = (folder / "device").open("w")  # released as the process ends, however it does
+    lock = (folder / "device").open("w")
     turns = sys.stdin.readline, cache(partial(fcntl.flock, lock, fcntl.LOCK_EX))
     result, report = run_ours(job, *turns) if kind == "ours" else (run_peer(job, kind, *turns), None)
     (folder / f"{job}-{kind}.json").write_text(json.dumps(result), "utf-8")
     if report:
+        free_memory(kind)
         report()
+    free_memory(kind)
+
+
+def free_memory(kind):
+    """The next process may take its turn before this one has ended."""
+    gc.collect()
+    if kind == "ours":
+        sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+    else:
+        sys.modules["torch"].cuda.empty_cache()
 
 
 def memory_note(result):
-    used = f" ({result['used'] / 2**30:.2f} in use)" if "used" in result else ""
-    return f"{result['held'] / 2**30:.2f} GiB{used}"
+    return f"{result['held'] / 2**30:.2f} GiB ({result['used'] / 2**30:.2f} in use)"
 
 
 def measure(seconds=SECONDS) -> list[Row]:

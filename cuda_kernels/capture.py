@@ -9,8 +9,10 @@ from typing import Any
 import cupy
 from cupy import cuda
 
-# A graph keeps its working memory. Up to this share of what is free, work outside any graph still fits beside it.
-_MOST_OF_FREE_MEMORY = 1 / 4
+# A graph keeps its working memory. It must leave this many times the most that any graph takes, for work outside them.
+_ROOM = 2
+
+_graphs: "weakref.WeakSet[_Graph]" = weakref.WeakSet()
 
 
 @cache
@@ -23,11 +25,12 @@ class _Graph:
     """It owns the memory in which its kernels work. Arrays made during the capture are valid only as long as it is."""
 
     def __init__(self, work: Callable[[], object]) -> None:
+        self.device: int = cuda.runtime.getDevice()
         self._blocks: list[Any] = []
         weakref.finalize(self, self._blocks.clear)  # the pool knows the list too, and may outlive this
         # Freed arrays go back to this pool, so the graph reuses memory just as the work does.
         pool = cuda.MemoryPool(_lender(self._blocks))
-        with _stream(cuda.runtime.getDevice()) as stream, cuda.using_allocator(pool.malloc):
+        with _stream(self.device) as stream, cuda.using_allocator(pool.malloc):
             stream.begin_capture()
             try:
                 work()
@@ -39,6 +42,8 @@ class _Graph:
                 raise
             finally:
                 pool.free_all_blocks()
+        self.bytes: int = sum(block.size for block in self._blocks)
+        _graphs.add(self)
 
     def __call__(self) -> None:
         self._graph.launch()
@@ -58,7 +63,8 @@ def _lender(blocks: list[Any]) -> Callable[[int], Any]:
 def capture(work: Callable[[], object]) -> Callable[[], None] | None:
     """See `launch.Runtime`. What the default pool has cached stands for the memory that the work needs."""
     pool = cupy.get_default_memory_pool()
-    if pool.free_bytes() > _MOST_OF_FREE_MEMORY * cuda.runtime.memGetInfo()[0]:
+    sizes = [pool.free_bytes(), *(graph.bytes for graph in _graphs if graph.device == cuda.runtime.getDevice())]
+    if _ROOM * max(sizes) > cuda.runtime.memGetInfo()[0]:
         return None
     pool.free_all_blocks()
     return _Graph(work)
