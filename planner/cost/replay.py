@@ -73,7 +73,7 @@ class Replayer(Sizes):
             return packing + float(bucketed_seconds(kind, size, link, self._stack.bucket_bytes))
         return packing + float(collective_seconds(kind, size, link))
 
-    def _dispatch_seconds(self, call: actions.Call) -> float:
+    def dispatch_seconds(self, call: actions.Call) -> float:
         """The all-to-alls inside a step of routed experts, which compute waits for."""
         key = (call, call.exchange_axes)
         if key not in self._prices:
@@ -170,7 +170,7 @@ class Replayer(Sizes):
                 now += seconds
                 timing.compute += 0.0 if isinstance(action, actions.Reshard) else seconds
                 if isinstance(action, actions.Call) and action.exchange_axes and not self._alone:
-                    now += self._dispatch_seconds(action)
+                    now += self.dispatch_seconds(action)
                 elif isinstance(action, actions.Weight):
                     timing.first_use.setdefault(action.tensor, now if stack.overlaps_weights else 0.0)
                 elif isinstance(action, actions.Accumulate):

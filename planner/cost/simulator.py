@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,15 +19,26 @@ from strategy import program as actions
 from strategy.lowering import lower
 from strategy.plan import Plan, Prediction
 from strategy.program import Buffer, Phase, Program, StageProgram
-from strategy.schedule import Pass
+from strategy.schedule import Pass, Task
 from strategy.stack import OURS
+
+
+class Step(NamedTuple):
+    """One simulated step. The lists have an entry for each stage."""
+
+    seconds: float
+    tasks: dict[Task, tuple[float, float]]  # when each starts and ends
+    reduced: list[float]  # when its gradients are ready; the optimizer starts after the last
+    updating: list[float]  # how long it takes from then on
+    busy: list[tuple[float, float]]  # how long it works, and how much of that is compute
+    replayers: list[Replayer]
 
 
 def simulate(plan: Plan, program: Program | None = None) -> Prediction:
     """`program` is the plan's, if the caller has lowered it already."""
     program = program or lower(plan)
-    replayers = _replayers(plan, program)
-    step_seconds, total, compute = _step(plan, program, replayers)
+    step = simulated_step(plan, program)
+    step_seconds, replayers, (total, compute) = step.seconds, step.replayers, max(step.busy)
     dtype = main_dtype(plan.graph)
     counts = np.bincount(plan.cluster.group_ids[list(plan.devices.ranks)], minlength=len(plan.cluster.groups))
     peak = sum(
@@ -41,11 +53,11 @@ def simulate(plan: Plan, program: Program | None = None) -> Prediction:
 
 def step_seconds_of(plan: Plan, program: Program) -> float:
     """The predicted step time by itself, which is quicker to find."""
-    return _step(plan, program, _replayers(plan, program))[0]
+    return simulated_step(plan, program).seconds
 
 
-def _step(plan: Plan, program: Program, replayers: list[Replayer]) -> tuple[float, float, float]:
-    """The step's seconds, the busiest stage's, and how many of those are compute."""
+def simulated_step(plan: Plan, program: Program) -> Step:
+    replayers = _replayers(plan, program)
     timings = {
         key: replayer.timing(phase)
         for stage, replayer in zip(program.stages, replayers, strict=True)
@@ -77,7 +89,7 @@ def _step(plan: Plan, program: Program, replayers: list[Replayer]) -> tuple[floa
         before.append(end + update.optimizer_start + tied)
         after.append(update.optimizer_end - update.optimizer_start + max([0.0, *late]))
         busy.append(_busy_seconds(stage, timings, update, before[-1] - end + after[-1]))
-    return max(before) + max(after), *max(busy)
+    return Step(max(before) + max(after), times, before, after, busy, replayers)
 
 
 def seconds_alone(plan: Plan, program: Program) -> list[float]:

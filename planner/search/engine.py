@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from heapq import heapify, heappop, heappush, nsmallest
 from math import prod
@@ -23,7 +23,7 @@ from planner.search.screen import Screen
 from planner.search.space import Arrangement, Pipeline, Ranks, Space
 from planner.search.stages import StageSolver
 from planner.search.verdicts import does_not_fit, notes_on, require_room
-from strategy.plan import Plan, SearchReport
+from strategy.plan import Plan, Recipe, SearchReport
 from strategy.recompute import Recompute
 
 TARGET_GAP = 0.004
@@ -204,6 +204,11 @@ def search(problem: Problem, seconds: float | None, device: str, started: float)
     gap = max(0.0, float(findings.objective / findings.bound) - 1) if findings.bound else 0.0
     report = SearchReport(gap, monotonic() - started, device, recipe and recipe.recipe, recipe and recipe.seconds)
     return replace(best.plan, search=report, notes=notes_on(problem, best.plan))
+
+
+def best_recipe(problem: Problem, seconds: float, admits: Callable[[Recipe], bool] | None = None) -> Finalist | None:
+    """The fastest uniform recipe that fits, among those that the constraints and `admits` allow."""
+    return _search(problem, Findings(monotonic() + seconds, admits=admits), recipes=True, free=False).best_recipe
 
 
 def estimate(problem: Problem) -> Finalist:

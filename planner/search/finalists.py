@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import NamedTuple
@@ -52,6 +52,7 @@ def simulated(
 class Findings:
     deadline: float = np.inf
     memory_slack: float = 1.0  # how far the search's memory model may exceed a limit; the simulator's never may
+    admits: Callable[[Recipe], bool] | None = None  # which uniform recipes may be tried, if not all
     fitting: list[Finalist] = field(default_factory=list)
     bound: float = np.inf  # the least bound of everything that has been set aside
     least_bytes: tuple[float, float] = (np.inf, 1.0)  # the nearest miss: bytes needed, and bytes at hand

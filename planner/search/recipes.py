@@ -57,11 +57,9 @@ def _fastest_stages(solver: StageSolver, outline: Outline) -> list[SolvedStage]:
     return [stage for stage in solved if stage]  # without a limit or pins, every stage has a solution
 
 
-def realised(problem: Problem, solver: StageSolver, outline: Outline) -> Finalist:
-    """A recipe's plan is its fastest, whether or not that fits."""
-    arrangement, policy = outline.arrangement, outline.policy
+def _recipe(problem: Problem, arrangement: Arrangement, pipeline: Pipeline, policy: Policy, mode: Recompute) -> Recipe:
     replicas, data, context, tensor = arrangement.columns[0].site.shape
-    recipe = Recipe(
+    return Recipe(
         dp=replicas * data,
         tp=tensor,
         pp=len(arrangement.stages),
@@ -69,11 +67,16 @@ def realised(problem: Problem, solver: StageSolver, outline: Outline) -> Finalis
         ep=data if policy.expert_parallel else 1,
         zero=policy.zero or 0,
         micro_batch=-(-problem.graph.batch_size // (replicas * data * arrangement.micro_batches)),
-        virtual_stages=outline.pipeline.virtual_stages,
+        virtual_stages=pipeline.virtual_stages,
         sequence_parallel=bool(policy.sequence_parallel),
-        recompute=outline.modes[0],
-        schedule=outline.pipeline.schedule,
+        recompute=mode,
+        schedule=pipeline.schedule,
     )
+
+
+def realised(problem: Problem, solver: StageSolver, outline: Outline) -> Finalist:
+    """A recipe's plan is its fastest, whether or not that fits."""
+    recipe = _recipe(problem, outline.arrangement, outline.pipeline, outline.policy, outline.modes[0])
     return simulated(solver, outline, _fastest_stages(solver, outline), recipe)
 
 
@@ -112,7 +115,8 @@ class RecipeSearch:
             if waiting and waiting[-1][0] < target:
                 batch = [waiting.pop()[1] for _ in range(_BATCH) if waiting and waiting[-1][0] < target]
                 for objective, recipe in self._ranked(batch):
-                    heappush(ranked, (objective, next(order), recipe))
+                    if not findings.admits or findings.admits(_recipe(self._problem, *recipe)):
+                        heappush(ranked, (objective, next(order), recipe))
             elif ranked and ranked[0][0] <= target:
                 bound, _, recipe = heappop(ranked)
                 outline = recipe_outline(self._problem, *recipe)

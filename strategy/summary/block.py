@@ -23,7 +23,7 @@ def block_lines(plan: Plan, room: int) -> list[str]:
     """At most `room` lines, or none where there is nothing to split."""
     if not plan.choices:
         return []
-    title, prefix, nodes = _typical(plan)
+    title, prefix, nodes = typical_block(plan)
     sheet = _Sheet(plan, plan.stage_of_node(nodes[0]))
     if not sheet.axes:
         return []
@@ -39,7 +39,13 @@ def block_lines(plan: Plan, room: int) -> list[str]:
     return []
 
 
-def _typical(plan: Plan) -> tuple[str, str, list[int]]:
+def block_rows(plan: Plan, prefix: str, nodes: Sequence[int], most: int) -> list[Sequence[str]]:
+    """A header and the first so many notable ops of a typical block, or nothing where its mesh is one device."""
+    sheet = _Sheet(plan, plan.stage_of_node(nodes[0]))
+    return sheet.rows((sheet.notable(nodes) or nodes[:1])[:most], prefix) if sheet.axes else []
+
+
+def typical_block(plan: Plan) -> tuple[str, str, list[int]]:
     """A title, the start that the ops' names share, and the ops."""
     graph = plan.graph
     layers = layers_of(graph)

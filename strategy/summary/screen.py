@@ -37,13 +37,13 @@ Data = Mapping[str, Any]
 def as_text(plan: Plan) -> str:
     data = as_dict(plan)
     above = [
-        *_job(plan, data),
+        *job_lines(plan, data),
         "",
         *_prediction(plan),
         *_search(plan),
         "",
-        *_batching(plan, data),
-        *_stages(data["stages"]),
+        *batching_lines(plan, data),
+        *table(stage_rows(data["stages"], _STAGE_ROWS)),
     ]
     notes = [line for note in plan.notes for line in _labelled("Note", note)]
     if len(notes) > _NOTE_LINES:
@@ -57,7 +57,7 @@ def _labelled(label: str, *paragraphs: str) -> list[str]:
     return [("" if row else label).ljust(_LABEL) + line for row, line in enumerate(lines)]
 
 
-def _job(plan: Plan, data: Data) -> Iterator[str]:
+def job_lines(plan: Plan, data: Data) -> Iterator[str]:
     used, there = data["devices"], plan.cluster.device_count
     devices = counted(used, "device") if used == there else f"{used:,} of {there:,} devices"
     yield f"{data['model']} ({count_text(data['parameters'])} parameters) on {data['cluster']} ({devices})"
@@ -87,7 +87,7 @@ def _prediction(plan: Plan) -> list[str]:
         "Predicted",
         f"{seconds_text(step)} a step, {count_text(plan.tokens_per_second)} {unit}/s, MFU {plan.mfu:.1%}",
         ", ".join(f"{what} {max(seconds, 0) / step:.0%}" for what, seconds in shares.items() if step),
-        *_confidence(prediction),
+        *confidence_lines(prediction),
     )
     stage = plan.fullest_stage
     usable, where = plan.cluster.usable_bytes(plan.gpus(stage)[0]), f" on stage {stage}" * (len(plan.stages) > 1)
@@ -99,7 +99,7 @@ def _prediction(plan: Plan) -> list[str]:
     )
 
 
-def _confidence(prediction: Prediction) -> Iterator[str]:
+def confidence_lines(prediction: Prediction) -> Iterator[str]:
     if prediction.unvalidated:
         yield f"error may exceed {prediction.likely_error:.0%}; not validated: {', '.join(prediction.unvalidated)}"
     elif prediction.likely_error:
@@ -140,7 +140,7 @@ def _batch_parts(plan: Plan) -> int:
     return max(sorted(counts), key=counts.__getitem__, default=1)
 
 
-def _batching(plan: Plan, data: Data) -> Iterator[str]:
+def batching_lines(plan: Plan, data: Data) -> Iterator[str]:
     stages, count, rows = len(data["stages"]), data["micro_batches"], -(-data["batch"] // data["micro_batches"])
     size = f"{'up to ' if data['batch'] % count else ''}{counted(rows, 'sequence' if data['seq'] else 'row')}"
     if (ways := _batch_parts(plan)) > 1:
@@ -153,8 +153,8 @@ def _batching(plan: Plan, data: Data) -> Iterator[str]:
     yield ", ".join(parts)
 
 
-def _stages(stages: Sequence[Data]) -> list[str]:
-    """Neighbours that look alike share a row."""
+def stage_rows(stages: Sequence[Data], most: int) -> list[list[str]]:
+    """A header and at most so many rows. Neighbours that look alike share one."""
     unit = "layers" if any(stage["layers"] for stage in stages) else "ops"
 
     def look(index: int) -> tuple[str, ...]:
@@ -167,10 +167,10 @@ def _stages(stages: Sequence[Data]) -> list[str]:
         run = list(group)
         ranks = [rank for index in run for rank in stages[index]["devices"]]
         peak = max(stages[index]["peak_bytes"] or 0 for index in run)
-        rows.append([_runs(run), _runs(ranks), *cells, bytes_text(peak) if peak else ""])
-    if len(rows) > _STAGE_ROWS:
-        rows[_STAGE_ROWS - 2 : -1] = [["..."] + [""] * (len(rows[0]) - 1)]
-    return table([["stage", "ranks", "GPU", "mesh", unit, "recompute", "peak"], *rows])
+        rows.append([runs_text(run), runs_text(ranks), *cells, bytes_text(peak) if peak else ""])
+    if len(rows) > most:
+        rows[most - 2 : -1] = [["..."] + [""] * (len(rows[0]) - 1)]
+    return [["stage", "ranks", "GPU", "mesh", unit, "recompute", "peak"], *rows]
 
 
 def _recomputation(blocks: Mapping[str, int]) -> str:
@@ -180,7 +180,7 @@ def _recomputation(blocks: Mapping[str, int]) -> str:
     return f"{some} of {sum(blocks.values())} blocks"
 
 
-def _runs(numbers: Sequence[int]) -> str:
+def runs_text(numbers: Sequence[int]) -> str:
     """Such as 0-7,16-23."""
     runs = [[one for _, one in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
     texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs]
