@@ -13,17 +13,20 @@ def norm(
     rows, width = as_rows(x), max(x.shape[-1], 1)
     weight, bias = np.asarray(weight, real), None if bias is None else np.asarray(bias, real)
     y, mean, rstd = np.empty(rows.shape, x.dtype), np.zeros(len(rows), real), np.empty(len(rows), real)
+    ones = np.ones(rows.shape[1], real)  # BLAS adds up short rows several times faster than `sum` does
     for block in row_blocks(rows):
         values = np.asarray(rows[block], real)
+        result = y[block] if y.dtype == real else np.empty(values.shape, real)
         if center:
-            mean[block] = values.sum(axis=1) / width
-            values = values - mean[block][:, None]
+            mean[block] = values @ ones / width
+            values = np.subtract(values, mean[block][:, None], out=result)
         rstd[block] = 1 / np.sqrt(np.vecdot(values, values) / width + eps)
-        values = values * rstd[block][:, None]
-        values *= weight
+        np.multiply(values, rstd[block][:, None], out=result)
+        result *= weight
         if bias is not None:
-            values += bias
-        y[block] = values
+            result += bias
+        if y.dtype != real:
+            y[block] = result
     return y.reshape(x.shape), mean.reshape(x.shape[:-1]), rstd.reshape(x.shape[:-1])
 
 
@@ -44,12 +47,13 @@ def norm_backward(
     dweight, dbias = np.zeros_like(weight), np.zeros_like(weight)
     for block in row_blocks(rows):
         dy, values = np.asarray(grad_rows[block], real), np.asarray(rows[block], real)
-        normal = (values - mean[block] if center else values) * rstd[block]
-        dweight += np.einsum("rn,rn->n", dy, normal)
+        normal, ones = (values - mean[block] if center else values) * rstd[block], np.ones(len(dy), real)
+        products = dy * normal
+        dweight += ones @ products
         if len(dtypes) == 3:
-            dbias += dy.sum(axis=0)
-        dnormal = dy * weight
-        normal *= np.vecdot(dnormal, normal)[:, None] / width
+            dbias += ones @ dy
+        normal *= (products @ weight)[:, None] / width
+        dnormal = np.multiply(dy, weight, out=products)
         if center:
             normal += (dy @ weight)[:, None] / width
         dnormal -= normal

@@ -57,7 +57,8 @@ def _multiply(adding: bool, plan: Contraction, a: Array, b: Array, out: Array) -
         Matrices(launch.address(x), x.dtype, stack.leading_dimension, stack.batch_stride)
         for x, stack in zip((a, b, out), stacks, strict=True)
     ]
-    if a.itemsize != 2 or not _padding_pays(plan):
+    is_regular = not (rows | inner | columns) % _ALIGNED_ELEMENTS and all(map(_is_aligned, given))
+    if is_regular or a.itemsize != 2 or not _padding_pays(plan):
         _gemm(plan, given, rows, inner, columns, adding)
         return
     used, buffers = list(given), []
@@ -78,7 +79,7 @@ def _multiply(adding: bool, plan: Contraction, a: Array, b: Array, out: Array) -
 
 
 def _parts(length: int) -> list[tuple[int, int]]:
-    """The fast kernels also want lines of whole vectors, so the few last elements get a product of their own.
+    """The fast kernels also need lines of whole vectors, so the few last elements get a product of their own.
 
     Gives starts and lengths, the short part first: its sum loses least by being rounded twice.
     """

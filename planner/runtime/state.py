@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,11 @@ def read_box(source: Any, tensor: Tensor, box: Box, dtype: DType) -> Array:
     with part.device if on_device else nullcontext():  # which need not be the reading rank's
         covering = (part if on_device else np.asarray(part)).reshape(extent(tuple(cover)))
         return covering[slices(overlap(tuple(cover), box))].astype(dtype, copy=False)
+
+
+def _unless_skipped(m: Any, squared_norm: Any, new: Any, old: Any) -> Any:
+    """A buffer follows the optimizer, which decides on the device."""
+    return m.where(squared_norm < inf, new, old)
 
 
 class RankState:
@@ -164,7 +169,10 @@ class RankState:
         if stored is not None:
             common["stored"] = stored
         self.updates_begun += 1
-        self.weights.update(self.revised)
+        for tensor, new in self.revised.items():
+            like = {"formula": _unless_skipped, "dtypes": (new.dtype,), "shape": new.shape}
+            operands = squared_norm.reshape(()), new, self.weights[tensor]
+            (self.weights[tensor],) = backend.kernels["elementwise"](*operands, **like)
         if how.optimizer == "adamw":
             settings = {"beta1": how.betas[0], "beta2": how.betas[1], "eps": how.eps, "step": how.step}
             backend.kernels["adamw"](masters, gradients, first, second, copies, squared_norm, **common, **settings)

@@ -119,6 +119,22 @@ def test_a_step_that_is_not_finite_changes_nothing(cuda_backend, replay):
     assert_close(troubled.parameters(), calm.parameters(), 0)
 
 
+def test_buffers_follow_the_steps_that_go_through(cuda_backend, replays):
+    def model(p, b):
+        updates = {"update:seen": p["seen"] + b["x"][0], "update:count": p["count"] + 1}
+        return {"loss": noisy_loss(p, b), **updates}
+
+    params = PARAMS | {"seen": np.zeros(8, np.float32), "count": np.array(2**60)}
+    trainer = on(cuda_backend, unsharded_plan(planner.trace(model, params, batch_of(0))), params)
+    for step in range(2):
+        with pytest.raises(TrainingError):
+            trainer.step(batch_of(9) | {"y": np.full((8, 8), np.nan, np.float32)})
+        trainer.step(batch_of(step))
+    found = trainer.parameters()
+    assert replays == [3] and found["count"] == 2**60 + 2
+    np.testing.assert_array_equal(found["seen"], batch_of(0)["x"][0] + batch_of(1)["x"][0])
+
+
 def test_a_failed_capture_leaves_the_steps_eager(cuda_backend, monkeypatch):
     plan, batches = plan_with("2xh100", zero=1, micro_batch=4), [batch_of(step) for step in range(3)]
     expected, capture = history(on(cuda_backend, plan, replay=False), batches), CudaBackend.capture
