@@ -1,6 +1,6 @@
 """A whole bfloat16 training step on one GPU, beside the `transformers` model in PyTorch.
 
-python -m benchmarks.training [--seconds N]
+python -m benchmarks.training [--compile] [--seconds N]
 
 Every contender takes its batch from the host, clips, updates with AdamW and reads the loss. Each has a process of its
 own. They import and compile at the same time, and take turns on the device.
@@ -16,7 +16,7 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -36,8 +36,8 @@ JOBS = {
     "small": ("tiny", 8, 64, ("eager", "replayed")),
 }
 PEERS = {"eager": "PyTorch eager", "compiled": "torch.compile", "replayed": "PyTorch's graph replay"}
-LARGEST = "llama", "eager"  # it needs nearly all of 80 GB, so it runs before the others touch the device
-SECONDS = 100
+LARGEST = "llama", "eager"  # it needs nearly all of 80 GB, so no other process holds a model meanwhile
+SECONDS, SECONDS_WITH_COMPILE = 58, 300
 TIMED_SECONDS = 1.0
 
 
@@ -92,8 +92,11 @@ def run_ours(job, may_allocate, take_device):
     plan = planner.estimate(planner.load(preset, batch=rows, seq=length, dropout=False), "1xh100", micro_batch=rows)
     batch, pool = random_batch(job), cupy.get_default_memory_pool()
     may_allocate()
-    take_device()
     backend = open_backend("cuda")
+    take_device(fcntl.LOCK_SH)  # our three jobs fit together, so they compile their kernels at the same time
+    our_trainer(plan, backend).step(batch)
+    free_memory("ours")
+    take_device()
     trainer = our_trainer(plan, backend)
     pool.free_all_blocks()
     state = pool.used_bytes()
@@ -136,7 +139,7 @@ def print_kernel_times(plan, batch):
 
 def work(job, kind, folder):
     lock = (folder / "device").open("w")
-    turns = sys.stdin.readline, cache(partial(fcntl.flock, lock, fcntl.LOCK_EX))
+    turns = sys.stdin.readline, lambda how=fcntl.LOCK_EX: fcntl.flock(lock, how)
     result, report = run_ours(job, *turns) if kind == "ours" else (run_peer(job, kind, *turns), None)
     (folder / f"{job}-{kind}.json").write_text(json.dumps(result), "utf-8")
     if report:
@@ -158,7 +161,12 @@ def memory_note(result):
     return f"{result['held'] / 2**30:.2f} GiB ({result['used'] / 2**30:.2f} in use)"
 
 
-def measure(seconds=SECONDS) -> list[Row]:
+def measure() -> list[Row]:
+    return compare(SECONDS, with_compile=False)
+
+
+def compare(seconds, with_compile):
+    jobs = {job: [kind for kind in peers if with_compile or kind != "compiled"] for job, (*_, peers) in JOBS.items()}
     deadline = perf_counter() + seconds
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryDirectory() as folder:
@@ -169,12 +177,12 @@ def measure(seconds=SECONDS) -> list[Row]:
                 cwd=Path(__file__).parent.parent,
                 env=environment,
             )
-            for job, (*_, peers) in JOBS.items()
+            for job, peers in jobs.items()
             for kind in ("ours", *peers)
         }
-        for wave in ([workers[LARGEST]], workers.values()):
+        for wave in ([workers[job, "ours"] for job in jobs], [workers[LARGEST]], workers.values()):
             for worker in wave:
-                worker.stdin.close()
+                worker.stdin.close()  # which lets it allocate
             for worker in wave:
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(max(0, deadline - perf_counter()))
@@ -186,8 +194,8 @@ def measure(seconds=SECONDS) -> list[Row]:
         results = {path.stem: json.loads(path.read_text("utf-8")) for path in Path(folder).glob("*.json")}
     print(results, flush=True)
     rows = []
-    for job, (preset, batch, length, peers) in JOBS.items():
-        for kind in peers if (ours := results.get(f"{job}-ours")) else ():
+    for job, (preset, batch, length, _) in JOBS.items():
+        for kind in jobs[job] if (ours := results.get(f"{job}-ours")) else ():
             theirs = results.get(f"{job}-{kind}")
             note = f"{memory_note(ours)} against {memory_note(theirs) if theirs else 'no result'}"
             name = f"a step of {preset}, {batch} x {length}"
@@ -197,13 +205,15 @@ def measure(seconds=SECONDS) -> list[Row]:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="the limit, which torch.compile may need raised")
+    parser.add_argument("--compile", action="store_true", help="time torch.compile too, which takes a minute more")
+    parser.add_argument("--seconds", type=float, help="the limit on the whole run")
     parser.add_argument("--work", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.work:
         work(*arguments.work[:2], Path(arguments.work[2]))
     else:
-        print_table(measure(arguments.seconds))
+        seconds = arguments.seconds or (SECONDS_WITH_COMPILE if arguments.compile else SECONDS)
+        print_table(compare(seconds, arguments.compile))
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def test_sparse_adam_pays_for_every_row_but_holds_no_dense_gradient():
 
 
 def test_the_search_splits_each_table_in_its_own_way():
-    graph = recommender(3 * 10**8)
+    graph = recommender(35 * 10**7)
     free, by_batch = (planner.plan(graph, "8xh100", table_optimizer="lazy-adam", dp=dp) for dp in (None, 8))
     assert (split_of(free, "big"), split_of(by_batch, "big"), split_of(by_batch, "small")) == (
         "width",
