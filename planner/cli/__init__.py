@@ -9,7 +9,7 @@ from importlib import import_module
 
 from planner.cli.arguments import build_parser
 
-_MODULES = {"run": "running", "calibrate": "measuring", "rehearse": "measuring"}
+_MODULES = {"solve": "solving", "run": "running", "calibrate": "measuring", "rehearse": "measuring", "size": "sizing"}
 
 
 class Status(IntEnum):

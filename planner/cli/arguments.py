@@ -55,11 +55,20 @@ def build_parser() -> ArgumentParser:
     run = command("run", "train under a plan: all ranks in this process, or under a launcher one", f"{job} --steps N")
     _add_job(run, _SEARCHED, needs_cluster=False)
     _add_training(run)
-    command("show", "print a saved plan", "FILE").add_argument("file", metavar="FILE", help="as saved with -o")
+    show = command("show", "print a saved plan, or export the best recipe for other software", "FILE")
+    show.add_argument("file", metavar="FILE", help="as saved with -o")
+    show.add_argument("--export", choices=("megatron", "torchtitan"), help="print its flags for the best recipe")
+    for one in (plan, estimate, show):
+        one.add_argument("--html", metavar="FILE", help="write a report, as one page that works offline")
+        one.add_argument("--trace", metavar="FILE", help="write the simulated step as JSON for Perfetto")
+    _add_sizing(command("size", "compare kinds and numbers of devices for a model", "MODEL --gpu NAME... --batch N"))
     _add_measuring(
         command("calibrate", "measure this machine's devices and links, and write a cluster file", "[-o FILE]"),
         command("rehearse", "run one rank of each stage of a plan here, and compare it with the prediction", "FILE"),
     )
+    solve = command("solve", "minimise a cost graph in the IOPDDL contest's format", "PROBLEM.json[.gz] --seconds N")
+    solve.add_argument("file", metavar="PROBLEM", help="a JSON file, or one gzipped and named .gz")
+    solve.add_argument("--seconds", type=float, default=60.0, metavar="N", help="in all, with reading (default: 60)")
     return parser
 
 
@@ -67,8 +76,7 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _add_job(parser: ArgumentParser, recipe_help: str, searches: bool = True, needs_cluster: bool = True) -> None:
-    needs_job = searches  # `estimate` can take a table in its place
+def _add_model(parser: ArgumentParser, needs_job: bool) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -88,10 +96,18 @@ def _add_job(parser: ArgumentParser, recipe_help: str, searches: bool = True, ne
     job("--trainable", action="append", metavar="GLOB", help="train only the weights that match; may be repeated")
     job("--lora-rank", **_COUNT, help="train low-rank adapters, and freeze the rest")
 
+
+def _add_hardware(parser: ArgumentParser, name: str, **settings: Any) -> None:
     cluster = parser.add_argument_group("cluster").add_argument
-    cluster("--cluster", metavar="SPEC", required=needs_cluster and needs_job, help=_CLUSTER)
+    cluster(name, **settings)
     cluster("--internode-gbps", type=float, metavar="N", help="each node's network, in Gbit/s")
     cluster("--memory", metavar="SIZE", help="each device's capacity, such as 60GiB")
+
+
+def _add_job(parser: ArgumentParser, recipe_help: str, searches: bool = True, needs_cluster: bool = True) -> None:
+    needs_job = searches  # `estimate` can take a table in its place
+    _add_model(parser, needs_job)
+    _add_hardware(parser, "--cluster", metavar="SPEC", required=needs_cluster and needs_job, help=_CLUSTER)
 
     recipe = parser.add_argument_group("recipe", recipe_help).add_argument
     for name, settings in RECIPE_FLAGS.items():
@@ -99,6 +115,16 @@ def _add_job(parser: ArgumentParser, recipe_help: str, searches: bool = True, ne
     if searches:
         recipe("--stage-map", type=_counts, metavar="N,N,...", help="the number of devices in each stage")
         recipe("--seconds", type=float, metavar="N", help="stop the search then, with the best plan so far")
+
+
+def _add_sizing(parser: ArgumentParser) -> None:
+    _add_model(parser, needs_job=True)
+    _add_hardware(parser, "--gpu", metavar="NAME", nargs="+", action="extend", required=True, help="such as h100 b200")
+    add = parser.add_argument_group("budget").add_argument
+    add("--tokens", type=_amount, metavar="N", help="how many to train on, such as 3e11, 300B or 15T")
+    add("--days", type=float, metavar="N", help="find the smallest cluster that ends those tokens in this time")
+    add("--price", type=float, nargs="+", action="extend", metavar="X", help="of a GPU-hour: one, or one for each GPU")
+    add("--seconds", type=float, default=3.0, metavar="N", help="the limit of each cluster's search (default: 3)")
 
 
 def _add_training(parser: ArgumentParser) -> None:
@@ -129,6 +155,14 @@ def _add_measuring(calibrate: ArgumentParser, rehearse: ArgumentParser) -> None:
     rehearse.add_argument("--calibration", metavar="FILE", help="what calibrate wrote for this machine")
     for one in (calibrate, rehearse):
         one.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="what to measure")
+
+
+def _amount(text: str) -> float:
+    exponent = {"K": "e3", "M": "e6", "B": "e9", "T": "e12"}.get(text[-1:].upper())
+    try:
+        return float(text[:-1] + exponent if exponent else text)
+    except ValueError:
+        raise ArgumentTypeError(f"expected a number such as 3e11, 300B or 15T, not {text!r}") from None
 
 
 def _counts(text: str) -> list[int]:

@@ -97,17 +97,14 @@ class Circuit:
         return outside
 
     def decode(self, inside: Sequence[Array], price: int) -> Array:
-        """The best choices at one price of the batch; a greedy guess at them if buckets were split."""
+        """The best choices at one price of the batch, in an exact circuit."""
         choices = [0] * len(self.order.buckets)
         decided: dict[tuple[int, Any], int] = {}
-        for node, tables, signature, context in self._decisions:
-            key = (signature, context(choices))
+        for node, table, context in self._decisions:
+            key = (self.value_of[table], context(choices))
             choice = decided.get(key)
             if choice is None:
-                costs = self._costs_of_choices(inside, price, tables[0], choices)
-                for table in tables[1:]:
-                    costs = costs + self._costs_of_choices(inside, price, table, choices)
-                choice = decided[key] = int(costs.argmin())
+                choice = decided[key] = int(self._costs_of_choices(inside, price, table, choices).argmin())
             choices[node] = choice
         return np.array(choices)
 
@@ -118,24 +115,23 @@ class Circuit:
         return costs + inside[left][*[cell[label] for label in contract.left], price] if contract.left else costs
 
     @cached_property
-    def _decisions(self) -> list[tuple[int, list[int], int, Any]]:
-        """Buckets from last to first. Two with one signature make the same choice in the same context."""
-        decisions = []
-        for node, tables in reversed(self.order.buckets):
-            signature = self.value_of[tables[0]] if len(tables) == 1 else -1 - node
-            decisions.append((node, tables, signature, itemgetter(*self.order.scopes[tables[0]] or (node,))))
-        return decisions
+    def _decisions(self) -> list[tuple[int, int, Any]]:
+        """Buckets from last to first. Two whose tables are one value make the same choice in the same context."""
+        return [
+            (node, table, itemgetter(*self.order.scopes[table] or (node,)))
+            for node, (table,) in reversed(self.order.buckets)
+        ]
 
 
 @lru_cache(maxsize=64)
-def circuit_for(
+def exact_circuit(
     sizes: tuple[int, ...],
     scopes: tuple[Scope, ...],
     table_of: tuple[int, ...],
     shapes: tuple[Scope, ...],
     balanced: bool,
-) -> Circuit:
-    """An exact circuit if one is within the limits of size, and otherwise one of mini-buckets."""
+) -> Circuit | None:
+    """None if the graph is wide: no order that was tried keeps within the limits of size."""
     circuits = []
     if balanced and (order := balanced_order(scopes, len(sizes))):
         circuits.append(Circuit(order, table_of, shapes))
@@ -146,6 +142,16 @@ def circuit_for(
     for circuit in sorted(circuits, key=lambda circuit: circuit.work):
         if max(circuit.wide_joins, default=0) <= MAX_JOIN_ENTRIES and sum(circuit.wide_joins) <= MAX_WIDE_ENTRIES:
             return circuit
+    return None
+
+
+@lru_cache(maxsize=64)
+def bounding_circuit(
+    sizes: tuple[int, ...], scopes: tuple[Scope, ...], table_of: tuple[int, ...], shapes: tuple[Scope, ...]
+) -> Circuit:
+    """An exact circuit if there is one, and otherwise one of mini-buckets, whose total is a lower bound."""
+    if circuit := exact_circuit(sizes, scopes, table_of, shapes, False):
+        return circuit
     order = smallest_first_order(scopes, sizes, MINI_BUCKET_ENTRIES)
     assert order is not None
     return Circuit(order, table_of, shapes)

@@ -1,6 +1,8 @@
 """The cost graph: nodes that each take one choice, with tables that price choices and pairs of choices."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from itertools import accumulate
 from math import fsum
 from typing import Any, NamedTuple
 
@@ -13,6 +15,8 @@ from mesh.errors import InputError
 Array = NDArray[Any]
 Scope = tuple[int, ...]
 
+AVOIDED = 1e18  # an integer cost this high marks an entry to do without, if any plan can
+
 
 class Listing(NamedTuple):
     """A graph with its nodes numbered. Term `i` prices the nodes `scopes[i]` by the table `tables[table_of[i]]`."""
@@ -22,22 +26,34 @@ class Listing(NamedTuple):
     scopes: tuple[Scope, ...]
     table_of: tuple[int, ...]
     tables: list[tuple[Array, Array | None]]  # (cost, usage), each pair of array objects once
+    intervals: dict[int, tuple[int, int]]  # of the nodes whose usage is not at all times
 
 
 class CostGraph:
     """Nodes and edges of `graph` carry `cost` and `usage`; an edge's `ends` names the nodes of its rows and columns.
 
     Tables are kept by reference and never changed. Pass equal tables as one object, and they are worked on once.
+    Tables of integers add up exactly, however large the sum.
     """
 
     def __init__(self) -> None:
         self.graph: nx.Graph[Any] = nx.Graph()
+        self.intervals: dict[Hashable, tuple[int, int]] = {}
         # Sums, transposes and diagonals of shared tables stay shared. An entry holds its operands, to keep their ids.
         self._derived: dict[tuple[Any, ...], tuple[Array, ...]] = {}
 
-    def add_node(self, key: Hashable, cost: ArrayLike, usage: ArrayLike | None = None) -> None:
-        """Price each choice of `key`, on top of what it costs already."""
+    def add_node(
+        self, key: Hashable, cost: ArrayLike, usage: ArrayLike | None = None, interval: tuple[int, int] | None = None
+    ) -> None:
+        """Price each choice of `key`, on top of what it costs already.
+
+        With an `interval` (lo, hi), all of the node's usage counts only at the times lo <= t < hi.
+        """
         cost, usage = np.asarray(cost), None if usage is None else np.asarray(usage)
+        if interval is not None:
+            lo, hi = interval
+            if self.intervals.setdefault(key, (lo, hi)) != (lo, hi):
+                raise InputError(f"Node {key!r} has the interval {self.intervals[key]}. Give it only one.")
         if key in self.graph and (held := self.graph.nodes[key]):
             self._add_to(held, cost, usage, (key,))
         else:
@@ -58,16 +74,24 @@ class CostGraph:
             self.add_edge(v, u, self._view("ij...->ji...", cost), None if usage is None else self._view("ji", usage))
 
     def evaluate(self, choices: Mapping[Any, int]) -> tuple[float, float]:
-        """The total cost and usage of one choice per node."""
+        """The total cost and the peak usage of one choice per node. Sums of integers are exact integers."""
         for key, data in self.graph.nodes(data=True):
             if not 0 <= choices.get(key, -1) < _size(key, data):
                 raise InputError(f"Give {_name((key,))} a choice from 0 to {_size(key, data) - 1}.")
-        cells: list[tuple[dict[str, Any], Any]] = [(data, choices[key]) for key, data in self.graph.nodes(data=True)]
-        cells += [(data, tuple(choices[end] for end in data["ends"])) for _, _, data in self.graph.edges(data=True)]
-        return (
-            fsum(data["cost"][cell] for data, cell in cells),
-            fsum(data["usage"][cell] for data, cell in cells if data["usage"] is not None),
-        )
+        cells: list[Any] = [(data, choices[key], self.intervals.get(key)) for key, data in self.graph.nodes(data=True)]
+        for _, _, data in self.graph.edges(data=True):
+            cells.append((data, (choices[data["ends"][0]], choices[data["ends"][1]]), None))
+        costs, lasting, steps = [], [], defaultdict[int, Any](int)
+        for data, cell, interval in cells:
+            costs.append(data["cost"].item(cell))
+            usage = 0 if data["usage"] is None else data["usage"].item(cell)
+            if interval is None:
+                lasting.append(usage)
+            elif interval[0] < interval[1]:
+                steps[interval[0]] += usage
+                steps[interval[1]] -= usage
+        peak = max(accumulate(steps[time] for time in sorted(steps)[:-1]), default=0)
+        return _total(costs), _total([*lasting, peak])
 
     def listing(self, batch_axes: int = 0) -> Listing:
         """Number the nodes in the order they were added, and check that the tables' shapes agree."""
@@ -90,7 +114,8 @@ class CostGraph:
             if table == len(tables):
                 _check_shape([keys[i] for i in scope], tuple([sizes[i] for i in scope]), batch_axes, cost, usage)
                 tables.append((cost, usage))
-        return Listing(keys, sizes, tuple(scopes), tuple(table_of), tables)
+        intervals = {number[key]: interval for key, interval in self.intervals.items()}
+        return Listing(keys, sizes, tuple(scopes), tuple(table_of), tables, intervals)
 
     def _add_to(self, held: dict[str, Any], cost: Array, usage: Array | None, ends: tuple[Hashable, ...]) -> None:
         for field, table in (("cost", cost), ("usage", usage)):
@@ -102,7 +127,7 @@ class CostGraph:
                         f"The {field} of {_name(ends)} has shape {before.shape}, so {table.shape} cannot be added."
                     )
                 if (key := (id(before), id(table))) not in self._derived:
-                    self._derived[key] = (before + table, before, table)
+                    self._derived[key] = (_added(before, table), before, table)
                 table = self._derived[key][0]
             held[field] = table
 
@@ -110,6 +135,24 @@ class CostGraph:
         if (key := (subscripts, id(table))) not in self._derived:
             self._derived[key] = (np.einsum(subscripts, table), table)
         return self._derived[key][0]
+
+
+def is_whole(table: Array) -> bool:
+    """Python's own integers make an array of objects."""
+    return table.dtype.kind in "iuO"
+
+
+def _added(a: Array, b: Array) -> Array:
+    if is_whole(a) and is_whole(b):
+        largest = sum(max(int(table.max(initial=0)), -int(table.min(initial=0))) for table in (a, b))
+        a, b = (table.astype(object if largest >> 63 else np.int64) for table in (a, b))
+    total: Array = a + b
+    return total
+
+
+def _total(values: list[Any]) -> float:
+    total: float = sum(values)
+    return total if isinstance(total, int) else fsum(values)
 
 
 def _name(ends: Any) -> str:

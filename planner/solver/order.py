@@ -22,7 +22,6 @@ class Order(NamedTuple):
     joins: list[tuple[int, int, Contraction]]
     scopes: list[Scope]
     buckets: list[tuple[int, list[int]]]  # each node in turn, with the tables that its elimination made
-    exact: bool  # no bucket was split
 
 
 @lru_cache(maxsize=16)
@@ -81,7 +80,7 @@ class _Builder:
                 priorities[other] = priority = self._priority(other)
                 heappush(heap, priority)
         self._sum(totals or [self.zero], 0)
-        return Order(self.joins, self.scopes, buckets, all(len(made) == 1 for _, made in buckets))
+        return Order(self.joins, self.scopes, buckets)
 
     def _priority(self, node: int) -> tuple[int, ...]:
         width = self.width[node]

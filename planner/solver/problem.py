@@ -8,17 +8,27 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mesh.errors import InputError
-from planner.solver.graph import Array, Listing, Scope
+from planner.solver.graph import Array, Listing, Scope, is_whole
 
 
 class Assignment(NamedTuple):
     choices: Array
     cost: float
-    usage: float
+    usage: float  # at its peak
+
+
+def over_time(spans: Array, amounts: Array, times: int) -> Array:
+    """At each time, the sum of the amounts whose spans hold it."""
+    amounts = amounts * (spans[:, 0] < spans[:, 1])
+    steps = np.bincount(spans[:, 0], amounts, times + 1) - np.bincount(spans[:, 1], amounts, times + 1)
+    return steps[:-1].cumsum(dtype=float)
 
 
 class Problem:
-    """Term `i` prices the nodes `scopes[i]` by table `table_of[i]`. The tables lie end to end in `cost` and `usage`."""
+    """Term `i` prices the nodes `scopes[i]` by table `table_of[i]`. The tables lie end to end in `cost` and `usage`.
+
+    If usage varies over time, `spans` has each node's first time and the one after its last, numbered from 0.
+    """
 
     def __init__(
         self,
@@ -26,8 +36,10 @@ class Problem:
         scopes: tuple[Scope, ...],
         table_of: tuple[int, ...],
         tables: Sequence[tuple[Array, Array | None]],
+        spans: Array | None = None,
     ) -> None:
-        self.sizes, self.scopes, self.table_of = sizes, scopes, table_of
+        self.sizes, self.scopes, self.table_of, self.spans = sizes, scopes, table_of, spans
+        self.has_whole_costs = all(is_whole(cost) for cost, _ in tables)
         self.shapes = tuple([cost.shape for cost, _ in tables])
         self.starts = list(accumulate((cost.size for cost, _ in tables), initial=0))
         self.cost, self.usage = np.empty(self.starts[-1]), np.zeros(self.starts[-1])
@@ -43,7 +55,7 @@ class Problem:
 
     @classmethod
     def from_listing(cls, listing: Listing) -> Self:
-        problem = cls(listing.sizes, listing.scopes, listing.table_of, listing.tables)
+        problem = cls(listing.sizes, listing.scopes, listing.table_of, listing.tables, _spans(listing))
         for valid, rule in (
             (problem.cost >= 0, "Costs must be zero or more; use inf to forbid a choice."),
             (np.isfinite(problem.usage), "Usage must be finite; forbid a choice through its cost."),
@@ -77,11 +89,15 @@ class Problem:
     def evaluate(self, choices: Array) -> Assignment:
         """Exactly rounded sums, so that whether an assignment fits never depends on the order of addition."""
         entries = self.entries(choices)
-        return Assignment(choices, fsum(self.cost[entries].tolist()), fsum(self.usage[entries].tolist()))
+        usages = self.usage[entries]
+        if self.spans is not None:
+            peak = over_time(self.spans, usages[: len(self.sizes)], max(self.spans.max(), 1)).max()
+            usages = np.append(usages[np.flatnonzero(usages[len(self.sizes) :]) + len(self.sizes)], peak)
+        return Assignment(choices, fsum(self.cost[entries].tolist()), fsum(usages.tolist()))
 
-    def conditioned(self, fixed: Mapping[int, int], ceiling: float = inf) -> "Problem":
-        """Leave each `fixed` node one choice, cut its edges, and let a forbidden entry cost `ceiling`."""
-        costs, usages = self.tables(np.minimum(self.cost, ceiling)), self.tables(self.usage)
+    def conditioned(self, fixed: Mapping[int, int]) -> "Problem":
+        """Leave each `fixed` node one choice, and cut its edges."""
+        costs, usages = self.tables(self.cost), self.tables(self.usage)
         slices: dict[tuple[int, tuple[int | None, ...]], int] = {}
         tables: list[tuple[Array, Array]] = []
         scopes, table_of = [], []
@@ -94,6 +110,18 @@ class Problem:
                 tables.append((np.atleast_1d(costs[table][index]), np.atleast_1d(usages[table][index])))
         sizes = tuple([1 if node in fixed else size for node, size in enumerate(self.sizes)])
         return Problem(sizes, tuple(scopes), tuple(table_of), tables)
+
+
+def _spans(listing: Listing) -> Array | None:
+    """Only the order of the times matters. A node without an interval spans them all."""
+    if not listing.intervals:
+        return None
+    intervals = np.array(list(listing.intervals.values()))
+    is_real = intervals[:, 0] < intervals[:, 1]
+    times = np.unique(intervals[is_real])
+    spans = np.tile([0, max(len(times) - 1, 1)], (len(listing.sizes), 1))
+    spans[list(listing.intervals)] = np.searchsorted(times, intervals) * is_real[:, None]
+    return spans
 
 
 def restored(choices: Array, fixed: Mapping[int, int]) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from cuda_kernels.cpu import minplus
 from mesh.errors import InputError
-from planner.solver.circuit import circuit_for
+from planner.solver.circuit import bounding_circuit
 from planner.solver.contraction import MinPlus
 from planner.solver.graph import Array, CostGraph
 
@@ -30,7 +30,7 @@ def minimum_cost(graph: CostGraph, min_plus: MinPlus | None = None) -> Array:
     dtype = np.result_type(np.float32, *{table.dtype for table in tables})
     tables = [table.astype(dtype, copy=False) for table in tables]
     shapes = tuple([table.shape[:-1] for table in tables])
-    circuit = circuit_for(listing.sizes, listing.scopes, listing.table_of, shapes, False)
+    circuit = bounding_circuit(listing.sizes, listing.scopes, listing.table_of, shapes)
 
     batch = max(lengths)
     largest, min_plus = max(map(prod, circuit.shapes)), min_plus or minplus.min_plus

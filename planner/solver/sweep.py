@@ -27,12 +27,8 @@ class Bracket(NamedTuple):
 def extremes(state: Incumbent) -> Bracket:
     """Offer the cheapest and the smallest assignment, and see whether anything can fit."""
     inside = state.inside(state.problem.priced([0.0, inf]))
-    least_cost, least_usage = inside[-1].tolist()
     cheap, small = (state.offer(state.circuit.decode(inside, price)) for price in range(2))
-    if state.circuit.order.exact:
-        state.prove(cheap.cost if state.fits(small) else inf)
-    else:
-        state.prove(inf if least_usage * (1 - ROUNDING * np.sign(least_usage)) > state.limit else least_cost)
+    state.prove(cheap.cost if state.fits(small) else inf)
     return Bracket(cheap, small)
 
 
@@ -45,7 +41,7 @@ def try_prices(state: Incumbent, prices: Array) -> tuple[list[Array], int, float
 
 
 def sweep(state: Incumbent) -> Bracket:
-    """Raise the bound of an exact circuit as far as a price can, and offer the plans met on the way."""
+    """Raise the bound as far as a price can, and offer the plans met on the way."""
     problem, circuit = state.problem, state.circuit
     cheap, small, best_price = extremes(state)
     if state.fits(cheap) and cheap.usage > small.usage:

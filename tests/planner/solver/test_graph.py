@@ -25,6 +25,20 @@ def test_repeated_nodes_and_edges_add_up_in_either_orientation(graph):
     assert table.tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_integers_add_up_exactly_past_64_bits(graph):
+    for _ in range(11):
+        graph.add_edge("a", ("b", 0), np.full((2, 3), 10**18 + 1))
+        graph.add_node("c", np.array([100], np.int8))
+    assert graph.evaluate({"a": 0, ("b", 0): 0, "c": 0})[0] == solve(graph).cost == 11 * 10**18 + 11 + 4 + 1100
+
+
+def test_usage_counts_from_the_start_of_an_interval_to_just_before_its_end(graph):
+    for key, usage, interval in [("c", 1, (0, 5)), ("d", 2, (5, 9)), ("e", 4, (8, 20)), ("f", 99, (8, 8))]:
+        graph.add_node(key, [0], [usage], interval)
+    assert graph.evaluate(dict.fromkeys(graph.graph, 0))[1] == solve(graph, 16).usage == 10 + 2 + 4
+    assert solve(graph, 15) is None
+
+
 def test_sums_of_shared_tables_stay_shared():
     graph, node, edge = CostGraph(), np.ones(2), np.eye(2)
     for index in range(10):
@@ -39,6 +53,7 @@ def test_sums_of_shared_tables_stay_shared():
     ("mistake", "message"),
     [
         (lambda g: g.add_node("a", [1, 2, 3]), r"node 'a' has shape \(2,\)"),
+        (lambda g: [g.add_node("a", [0, 0], None, (0, end)) for end in (1, 2)], r"has the interval \(0, 1\)"),
         (lambda g: g.add_node("c", []), "'c' has no choices"),
         (lambda g: g.add_node("c", [1], [1, 2]), "usage of node 'c'"),
         (lambda g: g.add_node("c", [-1]), "'c' has a bad entry. Costs must"),

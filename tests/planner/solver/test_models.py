@@ -6,7 +6,7 @@ import pytest
 from benchmarks.solver_graphs import Transformer, binding_limit, unrolled
 from benchmarks.solver_ilp import solve_ilp
 from planner.solver import CostGraph, solve
-from planner.solver.incumbent import Incumbent
+from planner.solver.incumbent import Effort, Incumbent
 from planner.solver.problem import Problem
 from support.cost_graphs import SHAPES, random_graph
 
@@ -60,6 +60,6 @@ def test_equal_layers_need_not_choose_alike():
 def test_repeated_layers_are_eliminated_once():
     def gates(layers):
         problem = Problem.from_listing(Transformer(layers, (8,)).graph.listing())
-        return len(Incumbent.start(problem, 0, 0, 0).circuit.gates)
+        return len(Incumbent.start(problem, 0, 0, Effort()).circuit.gates)
 
     assert gates(256) < gates(16) + 40

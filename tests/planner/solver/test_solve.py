@@ -2,27 +2,11 @@
 
 from math import inf
 
-import networkx as nx
 import numpy as np
 import pytest
 
-from planner.solver import CostGraph, UndecidedError, circuit, frontier, least_usage, narrow, solve
-from support.cost_graphs import SHAPES, enumerate_all, random_graph
-
-
-def limits_to_try(costs, usages, random):
-    """No limit, one just too small, the tightest, and some at and between the usages that occur."""
-    possible = usages[costs < inf]
-    if not possible.size:
-        return [None, usages.max()]
-    loosest = possible[costs[costs < inf].argmin()]
-    return [
-        None,
-        possible.min() - 1,
-        possible.min(),
-        random.choice(possible),
-        *random.uniform(possible.min(), loosest, 3),
-    ]
+from planner.solver import CostGraph, frontier, least_usage, narrow, solve
+from support.cost_graphs import SHAPES, assert_sound, cases, enumerate_all, limits_to_try, random_graph
 
 
 @pytest.mark.parametrize("ties", [False, True])
@@ -44,26 +28,6 @@ def test_no_tolerance_gives_the_optimum_and_the_least_usage_among_ties(shape, ti
             assert solution.cost == pytest.approx(optimum, rel=1e-9)
             assert solution.lower_bound == pytest.approx(optimum, rel=1e-9)
             assert solution.usage == usages[allowed & (costs <= optimum * (1 + 1e-12))].min()
-
-
-def cases(shape, seeds, **options):
-    """Graphs and limits, each with its optimum, which is inf if nothing fits."""
-    for seed in range(seeds):
-        random = np.random.default_rng(seed)
-        graph = random_graph(random, shape, ties=seed % 2, **options)
-        costs, usages = enumerate_all(graph)
-        for limit in limits_to_try(costs, usages, random):
-            yield graph, limit, costs[usages <= (inf if limit is None else limit)].min(initial=inf)
-
-
-def assert_sound(graph, limit, optimum, solution):
-    if optimum == inf:
-        assert solution is None
-        return
-    assert graph.evaluate(solution.choices) == (solution.cost, solution.usage)
-    assert limit is None or solution.usage <= limit
-    assert solution.lower_bound <= optimum * (1 + 1e-11)
-    assert solution.cost < inf
 
 
 @pytest.mark.parametrize("tolerance", [0.01, 0.1])
@@ -100,51 +64,6 @@ def test_branching_on_a_hub_gives_the_optimum(monkeypatch, shape):
 def test_no_time_still_gives_a_plan_that_fits():
     for graph, limit, optimum in cases("wheel", 6):
         assert_sound(graph, limit, optimum, solve(graph, limit, seconds=0))
-
-
-@pytest.fixture
-def everything_is_wide(monkeypatch):
-    for name in ("MAX_JOIN_ENTRIES", "CHEAP_WIDE_ENTRIES", "MINI_BUCKET_ENTRIES"):
-        monkeypatch.setattr(circuit, name, 27)
-    circuit.circuit_for.cache_clear()
-    yield
-    circuit.circuit_for.cache_clear()
-
-
-@pytest.mark.parametrize("shape", ["clique", "wheel"])
-def test_a_wide_graph_gets_a_true_bound_and_a_good_plan(everything_is_wide, shape):
-    ratios, gaps = [], 0
-    for graph, limit, optimum in cases(shape, 5, forbidden=0.05):
-        try:
-            solution = solve(graph, limit)
-        except UndecidedError:
-            costs, usages = enumerate_all(graph)
-            assert limit <= usages[costs < inf].min(), "only the tightest limit may defeat the search"
-            continue
-        assert_sound(graph, limit, optimum, solution)
-        if solution:
-            ratios.append(solution.cost / optimum)
-            gaps += solution.lower_bound < optimum * 0.99
-    assert gaps, "no bucket was split"
-    assert np.mean(ratios) < 1.03
-
-
-def test_a_large_clique_is_answered_and_the_answer_repeats():
-    random = np.random.default_rng(0)
-    graph, planted = CostGraph(), random.integers(10, size=40)
-    for node in range(40):
-        graph.add_node(node, np.ones(10), np.arange(10))
-    for u, v in nx.complete_graph(40).edges:
-        cost = 1 + random.random((10, 10))
-        cost[planted[u], planted[v]] = 0
-        graph.add_edge(u, v, cost)
-    assert solve(graph).choices == dict(enumerate(planted))
-    assert least_usage(graph) == 0
-    limit = planted.sum() - 5
-    solution = solve(graph, limit)
-    assert solution.usage <= limit
-    assert 40 <= solution.lower_bound <= solution.cost < 40 + 3 * 2 * 39  # at most three nodes leave the planted plan
-    assert solve(graph, limit) == solution
 
 
 @pytest.mark.parametrize("allowed", [0.02, 0.5, 1])
