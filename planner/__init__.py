@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from planner.checkpoint.reading import Checkpoint
     from planner.frontend.models import load, open_model
     from planner.frontend.tracing import Spec, trace
+    from planner.pytorch.module import parallelize
+    from planner.reports.report import report
     from planner.runtime.job import join
     from planner.runtime.schedules import WarmupCosine
     from planner.runtime.tables import TableSettings
@@ -30,7 +32,9 @@ __all__ = [
     "load",
     "nn",
     "open_model",
+    "parallelize",
     "plan",
+    "report",
     "trace",
 ]
 
@@ -45,7 +49,9 @@ _MODULES = {
     "join": "runtime.job",
     "load": "frontend.models",
     "open_model": "frontend.models",
+    "parallelize": "pytorch.module",
     "plan": "api",
+    "report": "reports.report",
     "trace": "frontend.tracing",
 }
 

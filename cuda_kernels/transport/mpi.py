@@ -5,8 +5,7 @@ import os
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import accumulate
 from threading import Event, Thread
@@ -17,7 +16,7 @@ import numpy as np
 
 from cuda_kernels.backend import Array, Backend
 from cuda_kernels.dtypes import DType
-from cuda_kernels.transport.process import Finish, ProcessTransport
+from cuda_kernels.transport.process import Finish, ProcessTransport, fused
 from cuda_kernels.transport.requests import (
     AllGather,
     AllReduce,
@@ -118,7 +117,7 @@ class MpiTransport(ProcessTransport):
         return self._communicators[group]
 
     def _launch(self, bucket: Sequence[Primitive], background: bool) -> Finish:
-        request, separate = _fused(bucket, self.rank)
+        request, separate = fused(bucket, self.rank, np.concatenate)
         result = self._empty_result(request)
         call = self._call(self._communicator(request.group), request, result)
         if background:
@@ -195,26 +194,3 @@ def _split_bytes(array: Array, counts: Sequence[int], skipped: int | None = None
     sizes = [count * array.itemsize for count in counts]
     moved = [0 if member == skipped else size for member, size in enumerate(sizes)]
     return [_bytes(array), (moved, [0, *accumulate(sizes[:-1])])]
-
-
-def _fused(bucket: Sequence[Any], rank: int) -> tuple[Primitive, Callable[[Array], list[Array]]]:
-    """One request that does the work of several, and how to take its result apart."""
-    first, data = bucket[0], [request.data for request in bucket]
-    if len(bucket) == 1:
-        return first, lambda result: [result]
-    if isinstance(first, AllReduce):
-        places = pieces([array.size for array in data])
-        return replace(first, data=np.concatenate(data)), lambda result: [result[place].copy() for place in places]
-    counts = np.array([request.counts for request in bucket]).T  # by member, then by request
-    totals = tuple(counts.sum(axis=1).tolist())
-    if isinstance(first, AllGather):
-        places, step = pieces(counts.ravel().tolist()), len(bucket)
-        return AllGather(first.group, np.concatenate(data), totals), lambda result: [
-            np.concatenate([result[place] for place in places[index::step]]) for index in range(step)
-        ]
-    cut = [[request.data[place] for place in pieces(request.counts)] for request in bucket]
-    by_member = [part for parts in zip(*cut, strict=True) for part in parts]
-    places = pieces(counts[first.group.index(rank)].tolist())
-    return ReduceScatter(first.group, np.concatenate(by_member), totals), lambda result: [
-        result[place].copy() for place in places
-    ]

@@ -8,6 +8,8 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from cuda_kernels.backend import Array, Backend
 from cuda_kernels.dtypes import DType, accumulator
 from cuda_kernels.transport.requests import (
@@ -27,6 +29,7 @@ from cuda_kernels.transport.requests import (
     TransportError,
     as_primitive,
     check_request,
+    pieces,
 )
 
 T = TypeVar("T")
@@ -182,3 +185,28 @@ def _bucket_key(request: Collective | Receive) -> object:
     if count * request.data.itemsize >= SMALL_BYTES:
         return None
     return type(request), request.group, request.data.dtype, getattr(request, "how", None)
+
+
+def fused(
+    bucket: Sequence[Any], rank: int, concatenate: Callable[[list[Array]], Array]
+) -> tuple[Primitive, Callable[[Array], list[Array]]]:
+    """One request that does the work of several, and how to take its result apart."""
+    first, data = bucket[0], [request.data for request in bucket]
+    if len(bucket) == 1:
+        return first, lambda result: [result]
+    if isinstance(first, AllReduce):
+        places = pieces([array.size for array in data])
+        return replace(first, data=concatenate(data)), lambda result: [result[place].copy() for place in places]
+    counts = np.array([request.counts for request in bucket]).T  # by member, then by request
+    totals = tuple(counts.sum(axis=1).tolist())
+    if isinstance(first, AllGather):
+        places, step = pieces(counts.ravel().tolist()), len(bucket)
+        return AllGather(first.group, concatenate(data), totals), lambda result: [
+            concatenate([result[place] for place in places[index::step]]) for index in range(step)
+        ]
+    cut = [[request.data[place] for place in pieces(request.counts)] for request in bucket]
+    by_member = [part for parts in zip(*cut, strict=True) for part in parts]
+    places = pieces(counts[first.group.index(rank)].tolist())
+    return ReduceScatter(first.group, concatenate(by_member), totals), lambda result: [
+        result[place].copy() for place in places
+    ]

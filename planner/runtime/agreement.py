@@ -63,7 +63,7 @@ def require_same_training(job: Job, plan: Plan, weights: Mapping[int, Any], sett
             ),
             "The seed or the optimizer's settings of {} are not those of rank 0.": repr(settings).encode(),
             "The parameters of {} are not those of rank 0. Draw them from the same seed on every rank.": (
-                _fingerprint(weights[index] for index in sorted(weights))
+                fingerprint(weights[index] for index in sorted(weights))
             ),
         }
     )
@@ -75,14 +75,14 @@ def require_same_batch(job: Job, arrays: Mapping[str, Any], update: object) -> N
         job.require_same(
             {
                 "The batch of {} is not that of rank 0. Give every rank the whole batch; each takes its own part.": (
-                    _fingerprint(arrays[name] for name in sorted(arrays))
+                    fingerprint(arrays[name] for name in sorted(arrays))
                 ),
                 "The call, the step or the learning rate of {} is not that of rank 0.": repr(update).encode(),
             }
         )
 
 
-def _fingerprint(arrays: Iterable[Any]) -> bytes:
+def fingerprint(arrays: Iterable[Any]) -> bytes:
     """The shapes, and a sample of those values that are in memory. Lazy sources are left unread."""
     parts = []
     for array in arrays:

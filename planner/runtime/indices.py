@@ -44,6 +44,9 @@ class IndexCheck:
                 self._calls[index] = UnsplitForward(graph.analysis.routines[index], self._backend.kernels)
         self._order = sorted({*self._checked, *self._calls})
 
+    def needs(self, tensor: int) -> bool:
+        return tensor in self._needed
+
     def sources(self, arrays: Mapping[int, Any]) -> dict[int, HostArray]:
         """Host copies of those among the arrays on which some index depends."""
         tensors = self._graph.tensors

@@ -23,7 +23,7 @@ def _unchanged(m: Any, g: Any) -> Any:
 
 
 @cache
-def _fused(derivatives: tuple[Formula, ...]) -> tuple[Formula, tuple[str, ...]]:
+def fused(derivatives: tuple[Formula, ...]) -> tuple[Formula, tuple[str, ...]]:
     """One formula that gives all the derivatives in a single pass, and the names of its arguments."""
     reads = [tuple(signature(derivative).parameters)[1:] for derivative in derivatives]
     names = tuple(sorted({name for read in reads for name in read}))
@@ -57,7 +57,7 @@ class Elementwise(Op):
         computed = [index for index in wanted if self.derivatives[index] is not _unchanged]
         full = dict.fromkeys(wanted, grad)
         if computed:
-            formula, names = _fused(tuple(self.derivatives[index] for index in computed))
+            formula, names = fused(tuple(self.derivatives[index] for index in computed))
             known = {"g": grad, "y": results[0], **dict(zip("abc", inputs, strict=False))}
             like = [emit.gradients[index]._replace(dims=grad.dims) for index in computed]
             full.update(zip(computed, emit.elementwise(formula, [known[name] for name in names], like), strict=True))

@@ -18,6 +18,7 @@ from strategy.graph import BFLOAT16, FLOAT32, DType, Shape
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _DTYPES = {"BF16": BFLOAT16, "F16": np.dtype(np.float16), "F32": FLOAT32, "F64": np.dtype(np.float64)}
+_DTYPES |= {"I64": np.dtype(np.int64), "BOOL": np.dtype(np.bool_)}  # of buffers
 _OTHER_WEIGHTS = (".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".npz", ".onnx", ".pt", ".pth", ".safetensors")
 _RANDOM_BLOCK = 2**18  # elements
 

@@ -3,10 +3,6 @@ import json
 import pytest
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "hub: downloads a real model, and skips where the hub cannot be reached")
-
-
 @pytest.fixture
 def folder_with(tmp_path):
     """A function that writes a config into a folder, and returns the folder."""

@@ -1,0 +1,113 @@
+"""Which rows a rank's loader brings, and the global batch that all ranks then agree on."""
+
+from __future__ import annotations
+
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuda_kernels.transport import AllGather, RankWork
+from mesh.errors import InputError
+from mesh.groups.health import name_ranks
+from planner.pytorch.world import World
+from planner.runtime.agreement import fingerprint
+from planner.runtime.assembly import HostArray
+from strategy.graph import Graph
+from strategy.plan import Plan
+
+
+class DataRanks(NamedTuple):
+    size: int
+    of_rank: tuple[int, ...]
+
+    @staticmethod
+    def of(plan: Plan, world_size: int) -> DataRanks:
+        """The first stage's groups along the axes that split its rows. Later stages and idle ranks repeat them."""
+        ranks = dict.fromkeys(range(world_size), 0)
+        sizes = []
+        for index, stage in enumerate(plan.stages):
+            axes = _batch_axes(plan, index)
+            groups = stage.mesh.groups(axes)
+            sizes.append(groups.shape[1])
+            for (_, position), rank in np.ndenumerate(groups):
+                ranks[int(rank)] = position * sizes[0] // sizes[-1]
+        return DataRanks(sizes[0], tuple(ranks.values()))
+
+
+def _batch_axes(plan: Plan, stage: int) -> tuple[int, ...]:
+    """As most of the stage's ops have them."""
+    analysis, found = plan.graph.analysis, Counter[tuple[int, ...]]()
+    for node, factor in analysis.batch.factors.items():
+        if node in plan.choices and plan.stage_of_node(node) == stage:
+            found[analysis.routines[node].rule.layout([factor], plan.choices[node]).splits[0]] += 1
+    return max(found, key=found.__getitem__, default=())
+
+
+def _row_axes(graph: Graph) -> dict[str, int]:
+    return {
+        name: next(
+            axis for axis, positions in enumerate(graph.tensors[index].axes) if graph.batch_axes[index] in positions
+        )
+        for name, index in graph.inputs.items()
+        if index in graph.batch_axes
+    }
+
+
+def agreed_batch(
+    world: World, graph: Graph, arrays: Mapping[str, HostArray], data: DataRanks | None, call: object, flag: bool
+) -> tuple[Mapping[str, HostArray], bool]:
+    """The global batch, and whether any rank has raised the flag. With `data`, ranks bring their own rows."""
+    if world.size == 1:
+        return arrays, flag
+    axes = {name: axis for name, axis in _row_axes(graph).items() if axis < arrays[name].ndim} if data else {}
+    names = sorted(arrays)
+    rows = {arrays[name].shape[axis] for name, axis in axes.items()} or {0}
+    common = [np.delete(arrays[name].shape, axes[name]).tolist() for name in names if name in axes]
+    table = np.zeros((world.size, 7), np.int64)
+    table[world.rank] = (
+        zlib.crc32(repr(call).encode()),
+        zlib.crc32(repr(common).encode() + fingerprint(arrays[name] for name in names if name not in axes)),
+        zlib.crc32(fingerprint(arrays[name] for name in names if name in axes)),
+        zlib.crc32(repr([arrays[name].dtype.name for name in axes]).encode()),
+        len(rows),
+        max(rows),
+        flag,
+    )
+    calls, shared, own, dtypes, lengths, counts, flags = world.job.add_up(table).T
+    _refuse(calls != calls[0], "The call, the mode or the seed of {} is not that of rank 0. All must make the same.")
+    if not data:
+        _refuse(
+            shared != shared[0],
+            "The batch of {} is not that of rank 0. Give every rank the whole batch, or pass own_rows=True to "
+            "parallelize and give each the rows of its data_rank.",
+        )
+        return arrays, bool(flags.any())
+    _refuse(lengths > 1, "The inputs of {} differ in their number of rows.")
+    _refuse(
+        (shared != shared[0]) | (dtypes != dtypes[0]),
+        "The batch of {} differs from that of rank 0 in more than its rows. Pad all ranks' rows to one length.",
+    )
+    leaders = list(map(data.of_rank.index, range(data.size)))
+    _refuse(
+        own != own[leaders][list(data.of_rank)],
+        "The rows of {} are not those of the other ranks with its data_rank. Choose rows by data_rank, not by rank.",
+    )
+    joined = {name: world.run(_joined(world, arrays[name], axis, leaders, counts)) for name, axis in axes.items()}
+    return {**arrays, **joined}, bool(flags.any())
+
+
+def _refuse(wrong: HostArray, message: str) -> None:
+    if wrong.any():
+        raise InputError(message.format(name_ranks(np.flatnonzero(wrong).tolist())))
+
+
+def _joined(world: World, array: HostArray, axis: int, leaders: list[int], rows: HostArray) -> RankWork[Any]:
+    """Every rank gets all rows: each counts the loss's denominator, and checks the ids, over the whole batch."""
+    own = np.moveaxis(array, axis, 0)
+    group = (*leaders, *(rank for rank in range(world.size) if rank not in leaders))
+    counts = tuple(int(rows[rank] * np.prod(own.shape[1:])) * (rank in leaders) for rank in group)
+    flat = yield AllGather(group, world.backend.from_host(own.ravel()[: counts[group.index(world.rank)]]), counts)
+    return np.moveaxis(world.backend.to_host(flat).reshape(rows[leaders].sum(), *own.shape[1:]), 0, axis)

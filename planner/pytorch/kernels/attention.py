@@ -1,0 +1,179 @@
+"""Attention by PyTorch's fused kernels. With dropout, a soft cap or a bias it goes a tile of queries at a time.
+
+Only the flash kernels read the log-sum-exp back, so on the other paths it is zeros.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cuda_kernels.cpu.attention import mask_and_bias
+from cuda_kernels.cpu.random import Spans
+from planner.pytorch.kernels.common import row_blocks, wide
+from planner.pytorch.kernels.dropout import global_indices, is_kept
+
+_aten = torch.ops.aten
+_LEAST_ROWS = 32  # of a tile, since each one reads all the keys and adds to their gradients
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """[b, s, kv, (g,) d] as [b, heads, s, d], which the fused kernels take if d is dense."""
+    x = x.flatten(2, -2).transpose(1, 2)
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _like(x: Tensor, other: Tensor) -> Tensor:
+    """The inverse of `_by_head`."""
+    return x.transpose(1, 2).reshape(*other.shape[:-1], x.shape[-1])
+
+
+@lru_cache
+def _has_flash(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    if device.type == "cpu":
+        return True
+    x = torch.empty(1, 1, 8, width, dtype=dtype, device=device, requires_grad=True)
+    with torch.enable_grad():
+        example = torch.backends.cuda.SDPAParams(x, x, x, None, 0.0, True, False)
+        return width % 8 == 0 and bool(torch.backends.cuda.can_use_flash_attention(example))
+
+
+class _Attention:
+    def __init__(
+        self,
+        q: Tensor,
+        v: Tensor,
+        seed: Tensor,
+        masks: Sequence[Tensor],
+        *,
+        scale: float,
+        causal: bool,
+        window: int,
+        offset: int,
+        rate: float,
+        salt: int,
+        spans: Spans,
+        softcap: float = 0.0,
+    ) -> None:
+        self._q, self._keys, self._seed = q, v.shape[1], seed
+        self._scale, self._causal, self._window, self._offset = scale, causal, window, offset
+        self._rate, self._salt, self._spans, self._softcap = rate, salt, spans, softcap
+        self._key_mask, self.bias = mask_and_bias(masks)
+        self.is_empty = not (q.numel() and v.numel())
+        self._is_fused = not (rate or softcap) and self.bias is None
+        # The kernels know one pattern without a mask: causal, over as many keys as queries.
+        is_plain = not 0 < window < offset + q.shape[1] and not (causal and (offset or q.shape[1] != self._keys))
+        self._needs_mask = self._key_mask is not None or not is_plain
+        self.is_flash = (
+            self._is_fused
+            and q.shape[-1] == v.shape[-1]
+            and not (self.is_empty or (q.is_cuda and self._needs_mask))
+            and _has_flash(q.device, q.dtype, q.shape[-1])
+        )
+
+    def _visible(self, rows: slice) -> Tensor:
+        """[b or 1, 1, rows, t]."""
+        keys = torch.arange(self._keys, device=self._q.device)
+        behind = torch.arange(rows.start, rows.stop, device=keys.device)[:, None] + self._offset - keys
+        visible = behind >= 0 if self._causal else torch.ones_like(behind, dtype=torch.bool)
+        if self._window:
+            visible &= behind < self._window
+        return visible[None, None] if self._key_mask is None else visible & self._key_mask[:, None, None]
+
+    def _cpu_options(self) -> dict[str, Any]:
+        if not self._needs_mask:
+            return {"is_causal": self._causal, "scale": self._scale}
+        mask = torch.where(self._visible(slice(0, self._q.shape[1])), 0, -torch.inf).to(self._q.dtype)
+        return {"is_causal": False, "attn_mask": mask, "scale": self._scale}
+
+    def flash(self, *qkv: Tensor) -> Sequence[Tensor]:
+        if self._q.is_cuda:
+            return list(_aten._scaled_dot_product_flash_attention(*qkv, 0.0, self._causal, scale=self._scale)[:2])
+        return list(_aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, **self._cpu_options()))
+
+    def flash_backward(self, *tensors: Tensor) -> Sequence[Tensor]:
+        if self._q.is_cuda:
+            lengths, unused = (None, None, self._q.shape[1], self._keys), self._seed
+            backward = _aten._scaled_dot_product_flash_attention_backward
+            return list(backward(*tensors, *lengths, 0.0, self._causal, unused, unused, scale=self._scale))
+        return list(_aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, **self._cpu_options()))
+
+    def tiles(self) -> list[slice]:
+        batch, length, *heads, _ = self._q.shape
+        stored = self._keys * batch * (1 if self._is_fused and self._q.is_cuda else prod(heads))
+        return [] if self.is_empty else row_blocks(length, stored, self._q.device, _LEAST_ROWS)
+
+    def bias_of(self, rows: slice) -> Tensor | None:
+        """[b, kv, g, rows, t]."""
+        batch, length, *heads, _ = self._q.shape
+        return None if self.bias is None else self.bias.expand(batch, *heads, length, self._keys)[..., rows, :]
+
+    def tile(self, rows: slice, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        """The output for these queries, in operators that autograd can follow."""
+        visible = self._visible(rows)
+        is_blind = ~visible.any(-1, keepdim=True)
+        visible = visible | is_blind
+        if self._is_fused:
+            keys, values = (_by_head(x).repeat_interleave(q.shape[3], 1) for x in (k, v))
+            out = functional.scaled_dot_product_attention(_by_head(q), keys, values, visible, scale=self._scale)
+            return _like(out.masked_fill(is_blind, 0), q)
+        real = wide(q.dtype)
+        scores = torch.einsum("bskgd,btkd->bkgst", q.to(real) * self._scale, k.to(real))
+        if self._softcap:
+            scores = (scores / self._softcap).tanh() * self._softcap
+        scores = scores.masked_fill(~visible[:, None], -torch.inf)
+        if bias is not None:
+            scores = scores + bias.to(real)
+        weights = _aten._safe_softmax(scores, -1).masked_fill(is_blind[:, None], 0)
+        if self._rate:
+            starts = global_indices(self._spans, q.device).view(self._q.shape[:-1])[:, rows] * self._keys
+            indices = starts.permute(0, 2, 3, 1)[..., None] + torch.arange(self._keys, device=q.device)
+            weights = weights * is_kept(self._seed, self._salt, self._rate, indices) * (1 / (1 - self._rate))
+        return torch.einsum("bkgst,btke->bskge", weights, v.to(real)).to(q.dtype)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, seed: Tensor, *masks: Tensor, **attributes: Any) -> tuple[Tensor, ...]:
+    work = _Attention(q, v, seed, masks, **attributes)
+    batch, length, *heads, _ = q.shape
+    if work.is_flash:
+        out, logsumexp = work.flash(*map(_by_head, (q, k, v)))
+        return _like(out, q), logsumexp.reshape(batch, *heads, length)
+    out = q.new_zeros((*q.shape[:-1], v.shape[-1]))
+    for rows in work.tiles():
+        out[:, rows] = work.tile(rows, q[:, rows], k, v, work.bias_of(rows))
+    return out, q.new_zeros((batch, *heads, length), dtype=wide(q.dtype))
+
+
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    seed: Tensor,
+    *masks: Tensor,
+    bias_gradient: bool = False,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    work = _Attention(q, v, seed, masks, **attributes)
+    if work.is_flash:
+        found = work.flash_backward(*map(_by_head, (grad, q, k, v, out)), logsumexp.flatten(1, 2).contiguous())
+        return tuple(map(_like, found, (q, k, v)))
+    dq, dk, dv = (x.new_zeros(x.shape, dtype=wide(q.dtype)) for x in (q, k, v))
+    dbias = q.new_zeros((*logsumexp.shape, k.shape[1] * bias_gradient))
+    for rows in work.tiles():
+        operands: list[Any] = [x if x is None else x.detach() for x in (q[:, rows], k, v, work.bias_of(rows))]
+        with torch.enable_grad():
+            sources = [x.requires_grad_() for x in operands[: 3 + bias_gradient]]
+            terms = torch.autograd.grad(work.tile(rows, *operands), sources, grad[:, rows])
+        for total, term in zip((dq[:, rows], dk, dv, dbias[..., rows, :]), terms, strict=False):
+            total.add_(term)
+    return tuple(x.to(q.dtype) for x in (dq, dk, dv, dbias)[: 3 + bias_gradient])
+
+
+KERNELS = {"attention": attention, "attention_backward": attention_backward}

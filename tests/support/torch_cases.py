@@ -1,0 +1,270 @@
+"""What the ranks of `support.torch_jobs` run. A suite gives the cases for each size of job."""
+
+from copy import deepcopy
+from dataclasses import replace
+from functools import cache, partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import planner
+from mesh import Cluster
+from mesh.errors import InputError
+from planner.pytorch.world import join_world
+from strategy.unsharded import unsharded_plan
+from support import conformance
+from support.random_plans import plan_by_size
+from support.running import assert_close
+from support.torch_models import MODELS, torch_batch, torch_model
+from support.torch_training import (
+    ADAMW,
+    as_arrays,
+    assert_same_gradients,
+    assert_same_on_all_ranks,
+    assert_trains_alike,
+    drawn_plan,
+)
+
+SIZES = (2, 3, 4)
+_DROPOUT = {"resid_pdrop": 0.2, "embd_pdrop": 0.1, "attn_pdrop": 0.3}
+
+
+@cache
+def traced(name, **changes):
+    module = torch_model(name, **changes)
+    return module, planner.trace(module, **torch_batch(name))
+
+
+def architectures():
+    """Each model at each size: once under a searched plan, and twice under a random one."""
+    suite = {size: {} for size in SIZES}
+    for turn, name in enumerate(MODELS):
+        (module, graph), batches = traced(name), [torch_batch(name)] * 3
+        searched, flat, staged = (SIZES[(turn + shift) % 3] for shift in range(3))
+        plans = {
+            # Left to itself, the search would keep so small a model on one device.
+            ("searched", searched): planner.plan(graph, f"{searched}xh100", stage_map=[searched], device="cpu"),
+            ("random", flat): drawn_plan(graph, flat, 0),
+            ("random in stages", staged): drawn_plan(graph, staged, 0, stages=2),
+        }
+        for (kind, size), plan in plans.items():
+            suite[size][f"{name}, {kind}"] = partial(assert_trains_alike, module, plan, batches)
+    return suite
+
+
+def features():
+    for name in ("gpt2", "llama", "mlp"):
+        traced(name)
+    traced("gpt2", **_DROPOUT)
+    adapted_llama()
+    transport = {name: partial(conforms, name) for name in conformance.CASES}
+    cases = {
+        2: [dropout_and_evaluation, batch_norm_evaluation, meta_modules, lora, mixed_precision, refusals],
+        3: [idle_rank, ordinary_module, own_rows],
+        4: [checkpoints],
+    }
+    suite = {size: {case.__name__: case for case in listed} for size, listed in cases.items()}
+    suite[conformance.RANKS] |= transport
+    return suite
+
+
+def conforms(name):
+    conformance.run_case(name, join_world("cpu").transport)
+
+
+def idle_rank():
+    """With a tied weight on two stages, and an optimizer that takes all tensors in one call."""
+    module, graph = traced("gpt2")
+    plan = drawn_plan(graph, 3, 0, stages=2, idle=1)
+    assert all(graph.parameters["lm_head.weight"] in stage.weights for stage in plan.stages)
+    model, _ = assert_trains_alike(module, plan, [torch_batch("gpt2")] * 2, optimizer={"foreach": True})
+    held = torch.tensor(sum(one.to_local().numel() for one in model.parameters()))
+    assert bool(held) == (dist.get_rank() != 2)
+    dist.all_reduce(held)
+    assert held == sum(one.numel() for one in module.parameters())
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def ordinary_module():
+    """Gradients add up over calls of either kind. The second batch is smaller and shorter than planned."""
+    module, graph = traced("llama")
+    model, reference = planner.parallelize(module, plan_by_size(graph, (5, 3), zero=2)), deepcopy(module)
+    batches = torch_batch("llama"), torch_batch("llama", 2, 4)
+    for one in (model, reference):
+        (one(**batches[0]).loss / 4).backward()
+        one(batches[1]["input_ids"], **{key: batches[1][key] for key in ("labels", "attention_mask")})[0].backward()
+    model.forward_backward(**batches[1], use_cache=False)
+    reference(**batches[1]).loss.backward()
+    assert_same_gradients(model, reference, 1e-4)
+    ours = model.clip_grad_norm_(1e9)
+    torch.testing.assert_close(torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9).full_tensor(), ours)
+    weight = model.lm_head.weight
+    assert weight.to_local().numel() * 3 == weight.numel()
+
+
+def own_rows():
+    """Five rows over three ranks, then over two of them and an idle one."""
+    module, graph = traced("llama")
+
+    def rows_of(model, batch):
+        return {name: value[model.data_rank :: model.data_size] for name, value in batch.items()}
+
+    for parts, data_rank in ((3, dist.get_rank()), (2, dist.get_rank() % 2)):
+        plan = replace(plan_by_size(graph, (5, parts), micro_batches=2, zero=3), cluster=Cluster("3xh100"))
+        model, _ = assert_trains_alike(module, plan, [torch_batch("llama")] * 2, rows_of=rows_of, own_rows=True)
+        assert (model.data_rank, model.data_size) == (data_rank, parts)
+    with pytest.raises(InputError, match="rows of rank 2 are not those"):
+        model.forward_backward(**{name: value[dist.get_rank()][None] for name, value in torch_batch("llama").items()})
+    with pytest.raises(InputError, match="Pad all ranks' rows to one length"):
+        model.forward_backward(**torch_batch("llama", 2, 4 + model.data_rank))
+
+
+def checkpoints():
+    """A run goes on under other plans: from uneven heads under ZeRO, to stages, to stages beside an idle rank."""
+    (module, graph), batch = traced("gpt2"), torch_batch("gpt2")
+    plans = [plan_by_size(graph, (3, 2), (5, 2), zero=1), drawn_plan(graph, 4, 1, 2), drawn_plan(graph, 4, 2, 2, 1)]
+    reference = deepcopy(module)
+    expected = torch.optim.AdamW(reference.parameters(), **ADAMW)
+    for step, plan in enumerate([*plans, plans[0]]):
+        model = planner.parallelize(module, plan)
+        optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, foreach=True)
+        if step == 1:  # it loads into an optimizer that has a state already
+            model.forward_backward(**batch)
+            optimizer.step()
+            optimizer.zero_grad()
+        if step:
+            state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+            dcp.load(state, checkpoint_id=f"step{step}")
+            set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        model.forward_backward(**batch)
+        reference(**batch).loss.backward()
+        for one in (optimizer, expected):
+            one.step()
+            one.zero_grad()
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.save(state, checkpoint_id=f"step{step + 1}")
+    assert_close(as_arrays(model.full_state_dict()), as_arrays(reference.state_dict()), 1e-4)
+
+
+def dropout_and_evaluation():
+    (module, graph), batch = traced("gpt2", **_DROPOUT), torch_batch("gpt2")
+    alone = planner.Trainer(unsharded_plan(graph), module, lr=0, seed=3, device="cpu", job=planner.runtime.job.Job())
+    expected = [alone.step(batch) for _ in range(2)]
+    assert abs(expected[0] - expected[1]) > 1e-3
+    for plan in (drawn_plan(graph, 2, 0, stages=2), plan_by_size(graph, (5, 2), zero=1)):
+        model = planner.parallelize(module, plan, seed=3)
+        assert [model.forward_backward(**batch).item() for _ in range(2)] == pytest.approx(expected, rel=1e-5)
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        reference = deepcopy(module).eval()
+        reference.load_state_dict(model.full_state_dict())
+        loss = model.evaluate(**batch).loss
+        torch.testing.assert_close(loss, reference(**batch).loss)
+        assert model.training and not loss.requires_grad
+
+
+def batch_norm_evaluation():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(5, 6), torch.nn.BatchNorm1d(6), torch.nn.Linear(6, 3)
+    module, x = torch.nn.Sequential(*layers), torch.randn(7, 5)
+    plan = drawn_plan(planner.trace(module, x, loss_fn=lambda y, _: y.square().mean()), 2, 0)
+    with pytest.raises(InputError, match="forward_only=True"):
+        planner.parallelize(module, plan).evaluate(x)
+    model = planner.parallelize(
+        module, plan, evaluation=drawn_plan(planner.trace(module, x, forward_only=True), 2, 0, 2)
+    )
+    for one, loss in ((model, model(x)), (module, module(x).square().mean())):
+        loss.backward()
+        torch.optim.SGD(one.parameters(), lr=0.1).step()
+    torch.testing.assert_close(model.eval()(x[:3]), module.eval()(x[:3]))
+
+
+def meta_modules():
+    (module, graph), batch = traced("gpt2"), torch_batch("gpt2")
+    with torch.device("meta"):
+        empty = torch_model("gpt2")
+    drawn = []
+    for plan in (plan_by_size(graph, (3, 2)), drawn_plan(graph, 2, 0, stages=2)):
+        torch.manual_seed(dist.get_rank())
+        drawn.append(planner.parallelize(empty, plan).full_state_dict())
+    torch.testing.assert_close(*drawn, rtol=0, atol=0)
+    for name, value in module.state_dict().items():  # ones, zeros, and deviations that depend on the layer
+        torch.testing.assert_close(torch.std_mean(drawn[0][name]), torch.std_mean(value), rtol=0, atol=0.06)
+    assert all(one.is_meta for one in empty.parameters())
+
+    planner.parallelize(module, plan).save_pretrained("gpt2")
+    loss = planner.parallelize(empty, plan_by_size(graph, (3, 2)), weights="gpt2").forward_backward(**batch)
+    torch.testing.assert_close(loss, module(**batch).loss)
+    with torch.device("meta"), pytest.raises(InputError, match="lack layers.0.weight"):
+        planner.parallelize(torch_model("mlp"), drawn_plan(traced("mlp")[1], 2, 0), weights="gpt2")
+
+
+def _adapted(base):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(base, LoraConfig(r=3, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"))
+
+
+@cache
+def adapted_llama():
+    module = _adapted(torch_model("llama"))
+    return module, planner.trace(module, **torch_batch("llama"))
+
+
+def lora():
+    from peft import PeftModel
+
+    module, graph = adapted_llama()
+    batches = [torch_batch("llama", *size) for size in ((5, 7), (4, 5), (5, 3))]
+    for plan in (drawn_plan(graph, 2, 0, stages=2), plan_by_size(graph, (3, 2))):
+        model, reference = assert_trains_alike(module, plan, batches)
+    model.save_pretrained("adapter")
+    loaded = PeftModel.from_pretrained(torch_model("llama"), "adapter")
+    torch.testing.assert_close(loaded(**batches[0]).loss, reference(**batches[0]).loss)
+    assert abs(loaded(**batches[0]).loss - module(**batches[0]).loss) > 1e-3
+
+    # Three heads over two ranks are no DTensor's shards, so the program has copies of the frozen weights.
+    with torch.no_grad():
+        for one in (*model.state_dict().values(), *reference.parameters()):
+            one.mul_(0.5)
+    torch.testing.assert_close(model.evaluate(**batches[0]).loss, reference(**batches[0]).loss)
+
+    with torch.device("meta"):
+        empty = _adapted(torch_model("llama"))
+    if not dist.get_rank():
+        torch_model("llama").save_pretrained("base")
+    dist.barrier()
+    loss = planner.parallelize(empty, plan, weights="base").forward_backward(**batches[0])
+    torch.testing.assert_close(loss, module(**batches[0]).loss)
+
+
+def mixed_precision():
+    module, graph = traced("llama")
+    plan = planner.estimate(graph, "2xh100", dtype="bfloat16", zero=1, device="cpu")
+    model, _ = assert_trains_alike(module, plan, [torch_batch("llama")] * 2, limit=0.1, optimizer={"fused": True})
+    assert {one.dtype for one in model.parameters()} == {torch.float32}
+    loss = model.forward_backward(**torch_batch("llama"))
+    assert_same_on_all_ranks(loss)
+    model.zero_grad()
+    with torch.autocast("cpu"):
+        assert model.forward_backward(**torch_batch("llama")) == loss
+
+
+def refusals():
+    (module, graph), batch = traced("mlp"), torch_batch("mlp")
+    with pytest.raises(InputError, match="plan is for 3 devices, but this job has 2 processes"):
+        planner.parallelize(module, drawn_plan(graph, 3, 0))
+    with pytest.raises(InputError, match="plan of rank 1 is not that of rank 0"):
+        planner.parallelize(module, drawn_plan(graph, 2, dist.get_rank()))
+    with pytest.raises(InputError, match="another model"):
+        planner.parallelize(traced("llama")[0] if dist.get_rank() else module, drawn_plan(graph, 2, 0))
+    model = planner.parallelize(module, drawn_plan(graph, 2, 0))
+    with pytest.raises(InputError, match="batch of rank 1 is not that of rank 0.*own_rows=True"):
+        model.forward_backward(**batch | {"x": batch["x"] + dist.get_rank()})
+    with pytest.raises(InputError, match="call, the mode or the seed of rank 1"):
+        (model.evaluate if dist.get_rank() else model.forward_backward)(**batch)
+    with pytest.raises(InputError, match="label 3.* is out of range"):
+        model.forward_backward(**batch | {"labels": batch["labels"] + 1})
+    torch.testing.assert_close(model.forward_backward(**batch), module(**batch))

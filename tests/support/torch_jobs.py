@@ -1,0 +1,61 @@
+"""Real gloo jobs: `python -m support.torch_jobs SUITE`. Prints the name of each case that passed on every rank.
+
+One process imports PyTorch and traces the models, and then forks the ranks, which saves most of the time.
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from datetime import timedelta
+from importlib import import_module
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from support import launching
+
+
+def _rank(rank, size, folder, cases):
+    store = dist.FileStore(f"{folder}/store", size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
+    os.chdir(folder)
+    for name, case in cases.items():
+        try:
+            case()
+        except BaseException as error:
+            error.add_note(f"In the case {name!r}, on rank {rank} of {size}.")
+            raise
+        dist.barrier()
+        if not rank:
+            print(f"{name} on {size}", flush=True)
+
+
+def run_job(size, cases):
+    with tempfile.TemporaryDirectory() as folder:
+        start = multiprocessing.get_context("fork").Process
+        running = [start(target=_rank, args=(rank, size, folder, cases), daemon=True) for rank in range(size)]
+        for process in running:
+            process.start()
+        while running:
+            ended = wait([process.sentinel for process in running])
+            for process in [one for one in running if one.sentinel in ended]:
+                process.join()
+                if process.exitcode:
+                    sys.exit(1)
+                running.remove(process)
+
+
+def passed_cases(suite):
+    command = [sys.executable, "-m", "support.torch_jobs", suite]
+    done = launching.run(command, 300, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stdout + done.stderr[-6000:]
+    return done.stdout.splitlines()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for size, cases in getattr(import_module("support.torch_cases"), sys.argv[1])().items():
+        wanted = {name: case for name, case in cases.items() if all(word in name for word in sys.argv[2:])}
+        run_job(size, wanted)
