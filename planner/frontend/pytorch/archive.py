@@ -18,7 +18,7 @@ from planner.frontend.arrays import Spec
 from planner.frontend.pytorch.capture import REGIONS, append, region_origin
 from planner.frontend.pytorch.grouped_products import with_fused_experts
 from planner.frontend.pytorch.program import GETITEM, Meta, Origin, Program, Ref, is_contiguous, model_line
-from planner.frontend.pytorch.views import with_constant_tables
+from planner.frontend.pytorch.views import references, with_constant_tables
 
 MAX_JSON_BYTES = 2**30
 MAX_CONSTANT_BYTES = 2**31
@@ -35,6 +35,7 @@ class Archive:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._opened() as file:
+            self._sizes = {member.filename.partition("/")[2]: member.file_size for member in file.filelist}
             self._entries = {
                 name: {**entry, "path_name": f"{folder}/{entry['path_name']}"}
                 for folder, config in _CONFIGS.items()
@@ -59,8 +60,7 @@ class Archive:
 
     def has_value(self, name: str) -> bool:
         """A model that was exported on the meta device is saved without its values."""
-        with self._opened() as file:
-            return _member(file, self._entries[name]["path_name"]).file_size > 0
+        return self._sizes[self._entries[name]["path_name"]] > 0
 
     def value(self, name: str) -> np.ndarray[Any, Any]:
         entry = self._entries[name]
@@ -82,7 +82,7 @@ class Archive:
             raise InputError(f"its format has the version {version}, not {SCHEMA}. Export it with PyTorch 2.13.")
         module, program = model["graph_module"], Program()
         graph, signature = module["graph"], module["module_call_graph"][0]["signature"]
-        input_names, specs, transient = _input_names(signature), dict[str, Spec](), set[str]()
+        input_names, transient = _input_names(signature), set[str]()
         for spec in module["signature"]["input_specs"]:
             ((kind, fields),) = spec.items()
             key = next(input_names) if kind in ("user_input", "constant_input") else None
@@ -100,7 +100,7 @@ class Archive:
             else:
                 name = program.stored[value] = fields[f"{kind}_name"]
                 entry = self._entries[name]
-                program.parameters[name] = specs.setdefault(json.dumps(entry), Spec(meta.shape, meta.dtype))
+                program.parameters[name] = Spec(meta.shape, meta.dtype)
                 if kind == "buffer":
                     program.buffers.add(name)
                     transient.update([] if fields["persistent"] and meta.dtype.kind != "c" else [name])
@@ -112,9 +112,20 @@ class Archive:
         values: dict[str, Any] = {name: Ref(name) for name in program.metas}
         results = _add_calls(program, graph, values, Origin())
         _name_outputs(program, module["signature"]["output_specs"], results, signature["out_spec"])
+        self._tie(program)
         shapes = {name: program.metas[value] for value, name in program.stored.items()}
         tables = {name: self._constant(name, shapes[name]) for name in transient if self.has_value(name)}
         return with_constant_tables(with_fused_experts(program), tables)
+
+    def _tie(self, program: Program) -> None:
+        """Tied weights lie in one place. On the meta device all do, but export reads a tied one under one name only."""
+        read = {program.stored.get(value) for call in program.calls for value in references(call.args)}
+        alike: dict[str, list[str]] = {}
+        for name in program.parameters:
+            alike.setdefault(json.dumps(self._entries[name]), []).append(name)
+        for names in alike.values():
+            if self.has_value(names[0]) or len(read.intersection(names)) == 1:
+                program.parameters.update(dict.fromkeys(names, program.parameters[names[0]]))
 
     def _constant(self, name: str, meta: Any) -> np.ndarray[Any, Any]:
         if math.prod(meta.shape) * meta.dtype.itemsize > MAX_CONSTANT_BYTES:

@@ -43,7 +43,8 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
         def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             given = dict(zip(names, tensors, strict=True))
             values = map_leaves(given.get, batch)
-            result = self.model(**{name: values[name] for name in taken}, **_without_cache(model, batch))
+            with _keeping_state(self.model):
+                result = self.model(**{name: values[name] for name in taken}, **_without_cache(model, batch))
             outputs = _named_outputs(result)
             if loss_fn is not None:
                 outputs.pop("loss", None)
@@ -56,6 +57,32 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return self.run(tensors)
+
+
+@contextmanager
+def _keeping_state(model: torch.nn.Module) -> Iterator[None]:
+    """Export loses `self.buffer = value`, and any change to a tensor that is no buffer."""
+    modules = list(model.modules())
+    buffers = [(one._buffers, name, old) for one in modules for name, old in one._buffers.items() if old is not None]
+    plain = [
+        (name, tensor, tensor._version)
+        for one in modules
+        for name, tensor in vars(one).items()
+        if type(tensor) is torch.Tensor and not tensor.is_inference()
+    ]
+    yield
+    replaced = [
+        (table, name, old, table[name].detach().clone()) for table, name, old in buffers if _is_new(table[name], old)
+    ]
+    for table, name, old, new in replaced:
+        table[name] = old.copy_(new)
+    for name, tensor, version in plain:
+        if tensor._version != version:
+            raise InputError(f"The module changes its tensor {name!r} in place. Register that as a buffer.")
+
+
+def _is_new(value: torch.Tensor | None, old: torch.Tensor) -> bool:
+    return value is not None and value is not old and value.shape == old.shape
 
 
 def tensors_of(tree: Any) -> dict[str, torch.Tensor]:
@@ -232,10 +259,10 @@ def _read(program: Program, exported: ExportedProgram, inputs: list[str], output
             program.stored[node.name] = name
         elif node.users:
             constant = exported.constants.get(spec.target or "", exported.state_dict.get(spec.target or ""))
-            if not isinstance(constant, torch.Tensor) or constant.is_meta:
+            if type(constant) is not torch.Tensor or constant.is_meta or constant.requires_grad:
                 raise InputError(
-                    f"{name} is neither a parameter nor a buffer, and has no value to store in the graph. "
-                    "Register it as a buffer, or make it on the CPU."
+                    f"{name} is a tensor that is neither a parameter, a buffer nor a constant with a value. "
+                    "Register it with the module, and write .detach() for .data."
                 )
             program.constants[node.name] = to_numpy(constant).copy()
     program.guards.ranges = {

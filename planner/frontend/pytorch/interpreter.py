@@ -56,6 +56,11 @@ class Interpreter:
                 self._step(call)
             except InputError as error:
                 raise error if within else InputError(f"{call.origin}: {error}") from None
+            except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
+                message = (
+                    f"{call.target} cannot be traced with these arguments ({error}). Write it with other operators."
+                )
+                raise InputError(message if within else f"{call.origin}: {message}") from error
         return list(self._resolved(wanted))
 
     def changed(self, name: str) -> Any:

@@ -67,17 +67,17 @@ def needed_calls(program: Program, wanted: Iterable[Ref]) -> list[Call]:
     for call in reversed(program.calls):
         operator = operator_named(call.target)
         if call.name in needed or family(call.target) == _BATCH_NORM or (operator and operator._schema.is_mutable):
-            needed.update(_references([*call.args, *call.kwargs.values()]))
+            needed.update(references([*call.args, *call.kwargs.values()]))
             calls.append(call)
     return calls[::-1]
 
 
-def _references(arguments: Iterable[Any]) -> Iterator[str]:
+def references(arguments: Iterable[Any]) -> Iterator[str]:
     for argument in arguments:
         if type(argument) is Ref:
             yield argument.name
         elif isinstance(argument, list | tuple):
-            yield from _references(argument)
+            yield from references(argument)
 
 
 def with_constant_tables(program: Program, tables: Mapping[str, np.ndarray[Any, Any]]) -> Program:

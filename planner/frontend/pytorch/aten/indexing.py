@@ -8,9 +8,12 @@ import numpy as np
 from planner import nn
 from planner.frontend.arrays import TracedArray, traced
 from planner.frontend.dtypes import BOOL
-from planner.frontend.pytorch.aten.table import cast, register
+from planner.frontend.pytorch.aten.shapes import full
+from planner.frontend.pytorch.aten.table import Entry, cast, register
 from planner.frontend.pytorch.terms import known, unbroadcast
 from planner.frontend.shapes import along
+
+_SHORT = 512
 
 
 def _embedding(table: Any, ids: Any, padding: int, scale_by_frequency: bool, sparse: bool) -> Any:
@@ -74,6 +77,21 @@ def _index_put(x: Any, indices: Sequence[Any], value: Any, accumulate: bool) -> 
     return np.where(mask.reshape(*mask.shape, *[1] * rest), x + value if accumulate else value, x)
 
 
+def _scatter(add: bool) -> Entry:
+    """Along a short axis, such as that of a router's experts, by comparing each index with each place."""
+
+    def entry(x: Any, dim: int, index: Any, source: Any) -> Any:
+        rows, picks = (np.moveaxis(one, dim, -1) for one in (x, index))
+        if rows.shape[-1] > _SHORT or rows.shape[:-1] != picks.shape[:-1] or (add and source.shape != index.shape):
+            return NotImplemented
+        hits = picks[..., None] == traced(np.arange(rows.shape[-1], dtype=np.int32))
+        if add:
+            return np.moveaxis(rows + np.where(hits, np.moveaxis(source, dim, -1)[..., None], 0).sum(-2), -1, dim)
+        return np.moveaxis(np.where(hits.any(-2), full((), source, x.dtype), rows), -1, dim)
+
+    return entry
+
+
 register(
     {
         "embedding": _embedding,
@@ -81,6 +99,8 @@ register(
         "index_select": lambda x, dim, index: np.take(x, index.reshape(-1), dim),
         "gather": _gather,
         "index_put": _index_put,
+        "scatter.value": _scatter(add=False),
+        "scatter_add": _scatter(add=True),
         "one_hot": lambda x, count: x[..., None] == traced(np.arange(count, dtype=np.int32)),
     }
 )

@@ -154,6 +154,7 @@ INDEXING = [
     lambda x: (x[torch.arange(3), IDS[1]], x[torch.arange(3)[:, None, None], torch.arange(4)]),
     lambda x: (x[torch.arange(3), torch.arange(4)[:, None]], x[:, :3][torch.arange(3), torch.arange(3)]),
     lambda x, w: (x.index_select(1, IDS[0]), x.gather(1, IDS), w.gather(0, IDS), x.gather(1, IDS[:1].expand(3, 3))),
+    lambda x, y: (x.scatter(1, IDS, 7), x.scatter_add(1, IDS, y[:, :3]), x.T.scatter_add(0, IDS, y[:, 1:])),
     lambda: (F.one_hot(IDS, 5), IDS[:1].gather(1, IDS[:1])),
 ]
 LAYERS = [

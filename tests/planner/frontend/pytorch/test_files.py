@@ -63,6 +63,16 @@ def test_a_program_that_was_decomposed_loads(name, tmp_path):
     assert_matches_torch(model, batch, graph)
 
 
+def test_an_export_from_the_meta_device_has_its_ties_but_no_weights(tmp_path):
+    with torch.device("meta"):
+        model = torch_model("gpt2")
+    batch = {key: one.to("meta") for key, one in torch_batch("gpt2", padded=False).items()}
+    opened = planner.open_model(saved(tmp_path / "model.pt2", model, batch, use_cache=False))
+    assert opened.graph().parameter_count == model.num_parameters()
+    with pytest.raises(InputError, match="has no value in the file"):
+        opened.weights(opened.graph())
+
+
 def test_a_fixed_export_keeps_its_sizes_and_its_frozen_weights(mlp):
     graph = planner.load(mlp)
     assert (graph.batch_size, list(graph.inputs), len(graph.trainable)) == (5, ["x", "labels"], 3)

@@ -64,10 +64,12 @@ class Stateful(nn.Module):
         self.register_buffer("scale", torch.rand(6))
         self.register_buffer("table", torch.rand(6), persistent=False)
         self.register_buffer("total", torch.zeros(6), persistent=False)
+        self.register_buffer("calls", torch.tensor(4))
         self.plain = torch.rand(6)
 
     def forward(self, x, extra, factor=1):
         hidden = self.down(self.up(x) * self.scale + self.table * self.plain) * factor + extra["shift"]
+        self.calls = self.calls + 1
         with torch.no_grad():
             target = self.teacher(x)
             self.total += hidden.mean((0, 1))
@@ -78,15 +80,16 @@ def test_names_state_and_outputs_are_the_modules():
     model, batch = Stateful(), {"x": X, "extra": {"shift": X + 1}}
     graph = planner.trace(model, X, batch["extra"], factor=3, outputs="hidden.*")
     assert list(graph.inputs) == ["x", "extra.shift"]
-    assert list(graph.outputs) == ["loss", "hidden.0", "accuracy", "update:total"]
+    assert list(graph.outputs) == ["loss", "hidden.0", "accuracy", "update:total", "update:calls"]
     assert graph.parameters.keys() == {*model.state_dict(), "total"}
     assert graph.parameters["up.weight"] == graph.parameters["down.weight"]
     frozen = {name for name, index in graph.parameters.items() if index not in graph.trainable}
-    assert frozen == {"up.bias", "scale", "total"}
+    assert frozen == {"up.bias", "scale", "total", "calls"}
     outputs, gradients = run_unsharded(graph, model, batch)
     model(**batch, factor=3).loss.backward()
     np.testing.assert_allclose(outputs["update:total"], model.total, 1e-4)
     np.testing.assert_allclose(gradients["up.weight"], model.up.weight.grad, 1e-4, 1e-6)
+    assert outputs["update:calls"] == model.calls == 5
     assert not gradients["teacher.weight"].any()
 
 
@@ -161,6 +164,15 @@ def test_what_cannot_be_traced_is_named_with_its_module_and_line(kind):
         planner.trace(Around(Refused(kind)), x=X)
 
 
+def test_state_that_export_would_lose_is_refused():
+    model, outside = Around(lambda x: x + model.count.add_(1)), torch.ones(6, requires_grad=True)
+    model.count = torch.zeros(())
+    with pytest.raises(InputError, match="changes its tensor 'count'"):
+        planner.trace(model, x=X)
+    with pytest.raises(InputError, match="neither a parameter"):
+        planner.trace(Around(lambda x: x * outside), x=X)
+
+
 def test_a_custom_backward_passes_only_if_it_is_the_gradient():
     with pytest.raises(InputError, match=r"test_modules.py:\d+: Reversal has a backward"):
         planner.trace(Around(lambda x: Reversal.apply(x)), x=X)
@@ -215,7 +227,12 @@ cube.register_autograd(
     [
         (distances, {"cdist": "bpM,brM->bpr"}),
         (lambda x: cube(x), {"tests::cube": "...->..."}),
-        (lambda x: x.sort(1).values.prod(-1) + x.atan2(x[:, :1] + 2).scatter(2, x.argsort()[..., :2], 1).sum(2), None),
+        (
+            lambda x: (
+                x.sort(1).values.prod(-1) + x.atan2(x[:, :1] + 2).scatter(2, x.argsort()[..., :2], x[..., 4:]).sum(2)
+            ),
+            None,
+        ),
         (nn.LSTM(6, 3, batch_first=True), None),
         (nn.Sequential(nn.Unflatten(2, (1, 2, 3)), nn.Conv3d(4, 2, 1)), None),
     ],
