@@ -5,9 +5,11 @@ from __future__ import annotations
 import csv
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,7 +28,7 @@ from strategy.stack import OURS, AttentionKernel, Selective, Stack
 
 T = TypeVar("T")
 
-MAX_FILE_BYTES, MAX_ROWS = 2**24, 10_000
+MAX_FILE_BYTES, MAX_ROWS, MAX_TITLE_LINES = 2**24, 10_000, 20
 _SIZES = ("layers", "hidden", "heads", "ffn", "vocab", "seq", "global_batch")
 _COUNTS = ("dp", "tp", "pp", "cp", "micro_batch", "virtual_stages")
 _NEEDED = ("gpu", "gpus", "arch", *_SIZES)
@@ -98,18 +100,17 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) > MAX_FILE_BYTES:
             raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Split the table.")
-        reader = csv.reader(io.StringIO(text, newline=""))
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
+        rows = _from_header_on(io.StringIO(text, newline="").readlines())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path} is not a CSV file in UTF-8: {error}.") from error
     if len(rows) > MAX_ROWS + 1:
         raise InputError(f"{path} has more than {MAX_ROWS:,} rows. Split the table.")
-    header = rows[0][1] if rows else []
+    header = [_column(cell) for cell in rows[0][1]] if rows else []
     if missing := [name for name in _NEEDED if name not in header]:
-        raise InputError(f"The first line of {path} must name the columns, and lacks {', '.join(missing)}.")
-    for name in header:
+        raise InputError(f"{path} needs a line that names the columns, and lacks {', '.join(missing)}.")
+    for name in filter(None, header):
         if name not in (*_NEEDED, *_OPTIONAL):
             raise InputError(f"{path} has the unknown column {name!r}. {suggest(name, (*_NEEDED, *_OPTIONAL))}")
         if header.count(name) > 1:
@@ -117,7 +118,26 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     for line, row in rows[1:]:
         if len(row) != len(header):
             raise InputError(f"{path}, line {line}: it has {len(row)} cells, for {len(header)} columns.")
-        yield line, {name: cell for name, cell in zip(header, row, strict=True) if cell}
+        cells = {name: cell for name, cell in zip(header, row, strict=True) if cell}
+        if "" in cells:
+            raise InputError(f"{path}, line {line}: {cells['']!r} is in a column without a name. Name or delete it.")
+        yield line, cells
+
+
+def _from_header_on(lines: list[str]) -> list[tuple[int, list[str]]]:
+    """Spreadsheets put titles above the header, and part the cells with commas, semicolons or tabs."""
+
+    def names_found(place: tuple[int, str]) -> int:
+        return len(set(_NEEDED).intersection(map(_column, lines[place[0]].split(place[1]))))
+
+    places = product(range(min(len(lines), MAX_TITLE_LINES + 1)), ",;\t")
+    start, separator = max(places, key=names_found, default=(0, ","))
+    reader = csv.reader(lines[start:], delimiter=separator)
+    return [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
+
+
+def _column(cell: str) -> str:
+    return "_".join(cell.strip().strip('"').lower().split())
 
 
 def _run(file: str, line: int, cells: Mapping[str, str]) -> Run:
@@ -127,9 +147,11 @@ def _run(file: str, line: int, cells: Mapping[str, str]) -> Run:
         except InputError:
             raise
         except ValueError:
-            raise InputError(f"{name} must be a number, not {cells[name]!r}.") from None
+            raise InputError(f"{name} must be a number like 1024 or 0.5, not {cells[name]!r}.") from None
 
     def count(name: str, default: int = 0) -> int:
+        if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cells.get(name, "")):
+            raise InputError(f"The point in {name} {cells[name]} may mark thousands. Write it without a point.")
         if (value := number(name)) is not None and not value.is_integer():
             raise InputError(f"{name} must be a whole number, not {cells[name]}.")
         return default if value is None else int(value)

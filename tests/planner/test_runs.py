@@ -52,8 +52,26 @@ def test_labels_and_measurements_change_no_prediction(estimate):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        f"{SMALL}\n{ROW}".replace(",", ";"),
+        f"{SMALL}\n{ROW}".replace(",", "\t"),
+        f"sep=;\r\n{SMALL}\r\n{ROW}".replace(",", ";"),
+        f"Our runs, by GPU\n,,\n{SMALL}\n{ROW}",
+        f"{SMALL.title().replace('_', ' ')}\n{ROW}",
+        f"{SMALL},,\n{ROW},,",
+        "\n".join(";".join(f'"{cell}"' for cell in line.split(",")) for line in (SMALL, ROW)),
+    ],
+)
+def test_a_table_is_read_as_spreadsheets_save_it(estimate, text):
+    assert estimate(text, "--json") == estimate(f"{SMALL}\n{ROW}", "--json")
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
+        (f"Title\n\n{SMALL}\n{ROW.replace(',256,', ',32.000,')}", "line 4: The point in vocab 32.000 may mark"),
+        (f"{SMALL},\n{ROW},4", "column without a name"),
         ("", "lacks gpu, gpus"),
         (b"\xff\xfe", "UTF-8"),
         (f"{SMALL},zeros\n{ROW},1", "Did you mean 'zero'"),
