@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from decimal import Decimal
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b", re.IGNORECA
 
 def whole_number(value: Any, what: str, least: int, most: int = _MAX_INT64) -> int:
     if not hasattr(value, "__index__") or not _is_within(value, least, most):
-        bounds = f"of at least {least:,}" if most == _MAX_INT64 else f"from {least:,} to {most:,}"
+        is_open = most == _MAX_INT64 and not _is_within(value, most, inf)
+        bounds = f"of at least {least:,}" if is_open else f"from {least:,} to {most:,}"
         raise InputError(f"{what} must be a whole number {bounds}, not {value!r}.")
     return operator.index(value)
 

@@ -1,8 +1,11 @@
 """Output files, which are replaced whole or not at all."""
 
+import errno
 import os
 import shutil
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mesh.errors import InputError
@@ -10,11 +13,26 @@ from mesh.errors import InputError
 
 def replace_file(path: str | os.PathLike[str], data: bytes, what: str) -> None:
     """Readers see the old content or the new, also after a crash. `what` names the file in an error."""
-    try:
+    with _explaining_failure(path, what):
         if Path(path).exists() and not Path(path).is_file():
             Path(path).write_bytes(data)  # a pipe or a device, such as /dev/stdout, must stay what it is
         else:
             _swap_in(Path(os.path.realpath(path)), data)
+
+
+def require_writable(path: str | os.PathLike[str], what: str) -> None:
+    """Refuses, before the work that would fill it, a path that `replace_file` would refuse. It changes nothing."""
+    with _explaining_failure(path, what):
+        if Path(path).is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if Path(path).is_file() or not Path(path).exists():
+            tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
+
+
+@contextmanager
+def _explaining_failure(path: str | os.PathLike[str], what: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"Cannot write the {what} {path}: {error.strerror}.") from error
 

@@ -10,6 +10,7 @@ from importlib import import_module
 from planner.cli.arguments import build_parser
 
 _MODULES = {"solve": "solving", "run": "running", "calibrate": "measuring", "rehearse": "measuring", "size": "sizing"}
+_OUTPUTS = ("output", "html", "trace")
 
 
 class Status(IntEnum):
@@ -53,9 +54,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: Sequence[str] | None) -> Status:
     arguments = build_parser().parse_args(argv)
     from mesh import DoesNotFitError, GroupError, InputError
+    from mesh.files import require_writable
 
     module = import_module(f"planner.cli.{_MODULES.get(arguments.command, 'planning')}")
     try:
+        for name in _OUTPUTS:
+            if (path := getattr(arguments, name, None)) is not None:
+                require_writable(path, "file")
         getattr(module, arguments.command)(arguments)
     except DoesNotFitError as error:
         return _report(error, Status.DOES_NOT_FIT)

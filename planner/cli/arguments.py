@@ -1,6 +1,8 @@
 """The command line's grammar. The library checks the values, so that both give the same messages."""
 
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+import re
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Iterable
 from typing import Any
 
 # The keywords of `planner.plan` that constrain a plan, with each one's flag as `add_argument` takes it.
@@ -27,8 +29,29 @@ _STACK = "price it as megatron, megatron-deepspeed, megatron-te, fsdp, torchtita
 _SEARCHED = "Each flag given is a constraint, and the rest is searched."
 
 
+class _Parser(ArgumentParser):
+    """Offers the nearest command, choice or flag for one that is mistyped."""
+
+    def _check_value(self, action: Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            raise ArgumentError(action, f"invalid choice: {value!r}. {_suggest(str(value), map(str, action.choices))}")
+
+    def _parse_optional(self, arg_string: str) -> Any:
+        # Here, because argparse would first complain that the flag which was meant is missing.
+        name = arg_string.partition("=")[0]
+        if not self._subparsers and re.fullmatch(r"--[\w-]+", name) and name not in self._option_string_actions:
+            self.error(f"unrecognized flag {name}. {_suggest(name, self._option_string_actions)}")
+        return super()._parse_optional(arg_string)
+
+
+def _suggest(given: str, known: Iterable[str]) -> str:
+    from mesh.errors import suggest  # its package imports NumPy, which --help does without
+
+    return suggest(given, known)
+
+
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="meshplan",
         description="Plans how to split a model over a GPU cluster, and trains it under that plan.",
         epilog="Exit status: 0 done; 1 a run or a check failed; 2 bad input; 3 the model cannot fit. "

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from string import ascii_letters
 from typing import NamedTuple
 
+from mesh.checks import whole_number
 from mesh.errors import InputError
 from strategy.builder import GraphBuilder, Term
 from strategy.factoring import PARAMETER, TRANSPOSE
 from strategy.graph import is_float
+
+MAX_RANK = 2**16
 
 
 class _Use(NamedTuple):
@@ -58,8 +61,7 @@ def _tables_and_heads(terms: list[Term], outputs: dict[str, Term]) -> Iterator[T
 
 def add_adapters(builder: GraphBuilder, outputs: dict[str, Term], rank: int) -> dict[str, Term]:
     """Makes each product with a weight W one with W + B A, without forming that sum. Returns the new outputs."""
-    if type(rank) is not int or rank < 1:
-        raise InputError(f"lora_rank must be an integer of at least 1, not {rank!r}.")
+    rank = whole_number(rank, "lora_rank", 1, MAX_RANK)
     excluded = set(_tables_and_heads(builder.terms, outputs))
     adapters: dict[Term, dict[int, Term]] = {}  # for each axis of the weight, the matrix that shares it
     adapted: dict[Term, Term] = {}

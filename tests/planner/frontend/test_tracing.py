@@ -211,7 +211,7 @@ def test_an_array_from_another_trace_is_refused():
         ({}, {"batch_axes": {"ids": 2}}, "axis 2 of 'ids'"),
         ({}, {"batch_axes": {"ids": 0, "table": 0}}, "one length"),
         ({}, {"batch_axes": 5}, "No input has an axis 5"),
-        ({}, {"lora_rank": 0}, "at least 1"),
+        ({}, {"lora_rank": 0}, "from 1 to 65,536"),
         ({}, {"lora_rank": 2}, "no weight to adapt"),
     ],
 )
