@@ -13,6 +13,7 @@ from strategy.plan import Plan
 
 if TYPE_CHECKING:
     from planner.frontend.models import AnyModel
+    from planner.reports.export import Export
 
 SEARCH_FLAGS = (*RECIPE_FLAGS, "stage_map", "seconds")
 
@@ -37,7 +38,14 @@ def estimate(arguments: Namespace) -> None:
 
 
 def show(arguments: Namespace) -> None:
-    _print(Plan.load(arguments.file), arguments)
+    found = Plan.load(arguments.file)
+    _save_reports(found, arguments)
+    if arguments.export is None:
+        _print(found, arguments)
+    else:
+        from planner.reports.export import export_recipe
+
+        _print(export_recipe(found, arguments.export), arguments)
 
 
 def cluster_of(arguments: Namespace, default: Cluster | None = None) -> Cluster:
@@ -75,10 +83,21 @@ def _deliver(found: Plan, arguments: Namespace) -> None:
     if arguments.output is not None:
         found.save(arguments.output)
         print(f"Saved the plan to {arguments.output}", file=sys.stderr)
+    _save_reports(found, arguments)
     _print(found, arguments)
 
 
-def _print(found: Plan, arguments: Namespace) -> None:
+def _save_reports(found: Plan, arguments: Namespace) -> None:
+    if arguments.html is None and arguments.trace is None:
+        return
+    report = planner.report(found)
+    for what, path, save in (("report", arguments.html, report.save), ("trace", arguments.trace, report.save_trace)):
+        if path is not None:
+            save(path)
+            print(f"Saved the {what} to {path}", file=sys.stderr)
+
+
+def _print(found: "Plan | Export", arguments: Namespace) -> None:
     if arguments.json:
         print_json(found.to_dict())
     else:

@@ -76,17 +76,24 @@ def job_lines(plan: Plan, data: Data) -> Iterator[str]:
     yield ", ".join(filter(None, parts))
 
 
+def time_parts(plan: Plan) -> dict[str, float]:
+    """Where the busiest stage's predicted step goes, in seconds."""
+    if (prediction := plan.prediction) is None:
+        return {}
+    parts = {"compute": prediction.compute_seconds, "exposed communication": prediction.exposed_seconds}
+    if len(plan.stages) > 1:
+        parts["pipeline wait"] = plan.step_seconds - sum(parts.values())
+    return {what: max(float(seconds), 0.0) for what, seconds in parts.items()}
+
+
 def _prediction(plan: Plan) -> list[str]:
     if (prediction := plan.prediction) is None:
         return _labelled("Predicted", "nothing: this plan has not been simulated")
     step, unit = plan.step_seconds, "tokens" if plan.graph.sequence_axes else "rows"
-    shares = {"compute": prediction.compute_seconds, "exposed communication": prediction.exposed_seconds}
-    if len(plan.stages) > 1:
-        shares["pipeline wait"] = step - sum(shares.values())
     time = _labelled(
         "Predicted",
         f"{seconds_text(step)} a step, {count_text(plan.tokens_per_second)} {unit}/s, MFU {plan.mfu:.1%}",
-        ", ".join(f"{what} {max(seconds, 0) / step:.0%}" for what, seconds in shares.items() if step),
+        ", ".join(f"{what} {seconds / step:.0%}" for what, seconds in time_parts(plan).items() if step),
         *confidence_lines(prediction),
     )
     stage = plan.fullest_stage

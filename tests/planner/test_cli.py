@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from planner.cli import main, planning
+from planner.cli import planning
 from planner.cli.arguments import RECIPE_FLAGS, build_parser
 from strategy.plan import Plan, Recipe
 from strategy.recompute import Recompute
@@ -21,31 +21,6 @@ JOB = "tiny --cluster 4xh100 --batch 4 --seq 8"
 RUN = f"run {JOB} --steps 2 --device cpu"
 PLAN_KEYS = {"parameters", "devices", "step_seconds", "tokens_per_second", "mfu", "peak_bytes", "device_bytes"}
 PLAN_KEYS |= {"fits", "stages"}
-
-
-@pytest.fixture
-def meshplan(capsys, monkeypatch, tmp_path):
-    """Runs a command line in an empty folder. Gives the exit status, standard output and standard error."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def as_json(meshplan):
-    def run(line):
-        status, out, err = meshplan(f"{line} --json")
-        assert status == 0, err
-        return json.loads(out)
-
-    return run
 
 
 def process(*arguments, **options):
@@ -153,6 +128,12 @@ def test_a_saved_plan_runs_its_own_job_or_a_smaller_one(meshplan, as_json):
     [
         ("", 2, "required: COMMAND"),
         ("plan tiny --batch 4", 2, "required: --cluster"),
+        (f"plna {JOB}", 2, "Did you mean 'plan'"),
+        ("plan tiny --batch 4 --clutser 8xh100", 2, "Did you mean '--cluster'"),
+        (f"plan {JOB} --micro_batch=1", 2, "Did you mean '--micro-batch'"),
+        (f"plan {JOB} --dtype bf16", 2, "Did you mean 'bfloat16'"),
+        (f"plan {JOB} --lora-rank {10**20}", 2, "from 1 to 65,536"),
+        (f"{RUN} --steps {10**20}", 2, "from 1 to 9,223,"),
         ("plan llama-3-8 --cluster 8xh100 --batch 4", 2, "Did you mean 'llama-3-8b'"),
         (f"plan {JOB} --cluster 8xh10", 2, "Did you mean 'h100'"),
         (f"plan {JOB} --batch 0", 2, "batch size must be"),
@@ -179,6 +160,14 @@ def test_a_saved_plan_runs_its_own_job_or_a_smaller_one(meshplan, as_json):
 def test_what_cannot_be_done_is_explained(meshplan, line, status, message):
     found, out, err = meshplan(f"{line} --json" if line else "")
     assert (found, out) == (status, "") and message in err
+
+
+@pytest.mark.parametrize("line", ["calibrate -o", f"plan {JOB} -o", f"plan {JOB} --html", "show missing.pb --trace"])
+@pytest.mark.parametrize("path", [".", "missing/out", f"{__file__}/out"])
+def test_an_unwritable_output_is_refused_before_the_work(meshplan, monkeypatch, line, path):
+    monkeypatch.setattr(f"planner.cli.{'measuring' if 'calibrate' in line else 'planning'}.{line.split()[0]}", None)
+    status, _, err = meshplan(f"{line} {path}")
+    assert status == 2 and f"Cannot write the file {path}" in err and not list(Path().iterdir())
 
 
 def test_ctrl_c_ends_the_command_quietly(meshplan, monkeypatch):
