@@ -1,5 +1,6 @@
 """`meshplan estimate --runs`."""
 
+import gc
 from argparse import Namespace
 from typing import Any
 
@@ -20,6 +21,7 @@ def estimate_runs(arguments: Namespace) -> None:
         names = ", ".join("MODEL" if name == "model" else flag(name) for name in others)
         raise InputError(f"With --runs, the table describes each job. Leave out {names}.")
     runs = read_runs(arguments.runs)
+    gc.set_threshold(100_000)  # at the default, looking for cycles among programs takes a fifth of the time
     rows = [_predicted(run) for run in tqdm(runs, unit="run", leave=False, disable=None)]
     if arguments.json:
         print_json(rows)

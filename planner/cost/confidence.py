@@ -9,9 +9,10 @@ from strategy.plan import Plan
 from strategy.schedule import Schedule
 from strategy.stack import OURS, STACKS
 
-LIKELY_ERROR = 0.08  # nine in ten published runs are within it, with their model size held out of the fit
+LIKELY_ERROR = 0.07  # nine in ten published runs are within it, with their model size held out of the fit
 
 _MEASURED_GPUS = ("a100-80gb", "h100", "b200")
+_STACKS_OF_MEASURED_MEMORY = (OURS.name, "megatron-te")
 _MOST_MEASURED_DEVICES = 512
 _LEAST_MEASURED_PARAMETERS = 10**9
 
@@ -41,3 +42,9 @@ def unvalidated(plan: Plan) -> tuple[str, ...]:
         "meshplan's runtime without calibration": plan.stack.name == OURS.name and devices == 1 and not is_calibrated,
     }
     return tuple(what for what, is_found in found.items() if is_found)
+
+
+def memory_notes(plan: Plan) -> list[str]:
+    if plan.stack.name in _STACKS_OF_MEASURED_MEMORY:
+        return []
+    return [f"Peak memory under {plan.stack.name} is not validated, and the prediction may be low by a third."]

@@ -31,11 +31,13 @@ _REDUCTIONS = (MoveKind.ALL_REDUCE, MoveKind.REDUCE_SCATTER)
 class Timing:
     seconds: float = 0.0
     compute: float = 0.0
+    lead: float = 0.0  # of the host over the device, at the end
     first_use: dict[int, float] = field(default_factory=dict)  # when each weight is first needed
     gradient_done: dict[int, float] = field(default_factory=dict)
     stored: dict[int, float] = field(default_factory=dict)  # when each new weight is in place
     optimizer_start: float = 0.0
     optimizer_end: float = 0.0
+    regathering: float = 0.0  # what the gathers after the optimizer take from compute
 
 
 def _is_captured(plan: Plan) -> bool:
@@ -141,10 +143,10 @@ class Replayer(Sizes):
             self._prices[key] = self._price(instruction)
         return self._prices[key]
 
-    def timing(self, phase: Phase, gradient_ready: Mapping[int, float] | None = None) -> Timing:
+    def timing(self, phase: Phase, gradient_ready: Mapping[int, float] | None = None, lead: float = 0.0) -> Timing:
         """`gradient_ready` gives the times, before this pass starts, from which gradients can be reduced."""
         stack, slowdown = self._stack, self._efficiency.overlap_slowdown
-        timing, now, host, in_background = Timing(), 0.0, 0.0, 0.0
+        timing, now, host, in_background = Timing(), 0.0, -lead, 0.0
         background = min(gradient_ready.values(), default=0.0) if gradient_ready else 0.0
         ready: dict[Buffer, float] = {}  # for the buffers that the compute stream does not make
         hidden = self._hidden_seconds(phase) if stack.overlaps_activations else {}
@@ -177,6 +179,8 @@ class Replayer(Sizes):
                     timing.gradient_done[action.tensor] = max(now, ready.get(reads[0], 0.0))
                 elif isinstance(action, actions.Optimize):
                     timing.optimizer_start, timing.optimizer_end = now - seconds, now
+                    host = now  # it waits for the step's loss
+        timing.lead, timing.regathering = now - host, now - timing.optimizer_end if timing.stored else 0.0
         # What is still in flight at the end goes on behind the next pass, unless the stream can never catch up.
         timing.seconds = max(now, in_background)
         return timing

@@ -83,11 +83,11 @@ def simulated_step(plan: Plan, program: Program) -> Step:
             w: start + at - end for key, start in last_starts.items() for w, at in timings[key].gradient_done.items()
         }
         needed = {w: start + at for key, start in first_starts.items() for w, at in timings[key].first_use.items()}
-        update = replayer.timing(stage.update, ready)
+        update = replayer.timing(stage.update, ready, timings[stage.tasks[-1][:2]].lead)
         tied = transfers.exchanged(index, stage.update)
         late = [at - update.optimizer_end - needed[weight] for weight, at in update.stored.items()]
         before.append(end + update.optimizer_start + tied)
-        after.append(update.optimizer_end - update.optimizer_start + max([0.0, *late]))
+        after.append(update.optimizer_end - update.optimizer_start + max([update.regathering, *late]))
         busy.append(_busy_seconds(stage, timings, update, before[-1] - end + after[-1]))
     return Step(max(before) + max(after), times, before, after, busy, replayers)
 

@@ -146,14 +146,12 @@ def _kernel_timings(plan: Plan, backend: Backend) -> Iterator[tuple[str, _Timed]
     calls = {one.action: one for phase in passes for one in phase.instructions if isinstance(one.action, Call)}
     for call, (_, reads, _, node) in calls.items():
         kernel, sizes = call.step.kernel, extent(call.sharding.box(_WHOLE))
-        if kernel != "slice" and not kernel.startswith("embedding") and is_float(reads[0].dtype):
-            arrays = [noise(extent(buffer.sharding.box(_WHOLE)), buffer.dtype, mean=0.0) for buffer in reads]
+        if not (call.adds or kernel.startswith(("slice", "embedding"))) and is_float(reads[0].dtype):
+            arrays = [noise(extent(buffer.sharding.box(_WHOLE)), buffer.dtype) for buffer in reads]
             seconds = call_seconds(backend, partial(BoundCall(call, _WHOLE, backend.kernels), arrays, node))
             kind = "products" if kernel == "einsum" else "attention" if kernel in ATTENTION_STEPS else "other kernels"
-            yield (
-                kind,
-                _Timed(partial(step_seconds, routine=call.routine, step=call.step, sizes=sizes, ranks=1), seconds),
-            )
+            price = partial(step_seconds, routine=call.routine, step=call.step, sizes=sizes, ranks=1)
+            yield kind, _Timed(price, seconds)
 
 
 def _step_timing(plan: Plan, backend: Backend, least_seconds: float) -> _Timed:

@@ -128,7 +128,8 @@ class RecipeSearch:
                 finalist = realised(self._problem, self._solver, outline)
                 findings.add(finalist)
                 misses, found = misses + (not finalist.fits), found + finalist.fits
-                best = min(best, objective) if finalist.fits else best
+                # A step that is bound by the host takes longer than its objective, so more recipes can beat it.
+                best = min(best, max(objective, finalist.seconds / (1 + _NEAR))) if finalist.fits else best
             else:
                 return
 

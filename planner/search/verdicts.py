@@ -6,6 +6,7 @@ import re
 from math import ceil, isfinite
 
 from mesh import DoesNotFitError
+from planner.cost.confidence import memory_notes
 from planner.search.problem import Problem
 from strategy.graph import Graph, widened
 from strategy.plan import Plan
@@ -82,7 +83,7 @@ def notes_on(problem: Problem, plan: Plan) -> tuple[str, ...]:
     for weight in sorted(graph.trainable) if graph.table_optimizers else ():
         if is_looked_up(graph, weight) and (obstacle := table_obstacle(graph, weight)):
             notes.append(f"{graph.tensors[weight].name} keeps a dense gradient and {plan.optimizer}: it {obstacle}.")
-    return (*notes, *_without_a_rule(graph))
+    return (*notes, *_without_a_rule(graph), *memory_notes(plan))
 
 
 def _without_a_rule(graph: Graph) -> list[str]:

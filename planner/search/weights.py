@@ -44,13 +44,14 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side, stack: Stack
     compute = weight.covering_flops / (columns.devices * columns.micro_batches * rate)
     forward = compute * (_FORWARD_SHARE if weight.is_training else 1)
     slowdown = columns.priced(lambda gpu: efficiency_of(gpu).overlap_slowdown if stack.overlaps_weights else 1)
+    issuing = stack.host_seconds or columns.priced(lambda gpu: efficiency_of(gpu).host_seconds)  # as a step begins
     window = np.minimum(1, weight.prefetched_share * columns.stages)
 
     def sharded(masks: Ints) -> Floats:
         return np.asarray(elements * np.min(np.ceil(shards / columns.ranks[masks]) / shards, axis=0, initial=1))
 
     def exposed(seconds: Floats, hidden: Floats) -> Floats:
-        return np.asarray(seconds - (1 - slowdown) * np.clip(hidden, 0, seconds))
+        return np.asarray(np.maximum(slowdown * seconds, seconds - np.maximum(hidden, 0)))
 
     def moving(kind: MoveKind, size: Floats, masks: Ints) -> Floats:
         return columns.bucketed(kind, size, masks, stack.bucket_bytes) if masks.any() else np.zeros_like(elements)
@@ -81,7 +82,8 @@ def storage_prices(columns: Columns, weight: WeightUse, side: Side, stack: Stack
                 0
             )
             # Each step's traffic hides behind what one micro-batch's own traffic leaves of its compute.
-            each_step = exposed(reduce, compute - forward - backward) + exposed(regather, forward - gather) + update
+            each_step = exposed(reduce, compute - forward - backward) + update
+            each_step += np.maximum(exposed(regather, forward - gather), issuing * (regather > 0))
             accumulate = columns.priced(
                 functools.partial(
                     accumulation_seconds, size=summed * gradient, micro_batches=columns.micro_batches, stack=stack

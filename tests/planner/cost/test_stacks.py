@@ -82,6 +82,7 @@ def test_balanced_stages_are_never_empty():
 def test_a_plan_says_what_was_not_validated():
     plan = planner.estimate(graph(), "8xh100", stack="FSDP")
     assert plan.prediction.unvalidated == () and "likely within" in str(plan)
+    assert "memory under fsdp is not validated" in plan.notes[-1]
     plan = planner.estimate(planner.load("tiny-moe", batch=8), "8xl40s")
     assert {"experts", "l40s", "meshplan's runtime across devices"} <= set(plan.to_dict()["unvalidated"])
     assert "not validated: experts" in str(plan)
