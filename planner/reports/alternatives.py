@@ -70,8 +70,9 @@ def _data_parallel(name: str, plan: Plan, zero: int, seconds: float) -> Rival:
     return Rival(name, leanest, estimated(plan, leanest))
 
 
-def under_other_limits(plan: Plan, seconds: float, deadline: float) -> Iterator[Plan]:
-    """The fastest plans on the same stages with less and less memory, then with more. None starts after `deadline`."""
+def under_other_limits(plan: Plan, seconds: float) -> Iterator[Plan]:
+    """The fastest plans on the same stages with less and less memory, then with more, while time lasts."""
+    deadline = monotonic() + seconds * (len(_LESS_MEMORY) + 1) / _SEARCHES
     filled = min(plan.peak_bytes / plan.cluster.usable_bytes(plan.gpus(plan.fullest_stage)[0]), 1)
     options: dict[str, Any] = {"stage_map": plan.devices, "optimizer": plan.optimizer, "stack": plan.stack}
     for shares in (_LESS_MEMORY, [_MORE_MEMORY] * (_MORE_MEMORY * filled > 1)):

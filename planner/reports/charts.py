@@ -223,5 +223,5 @@ def trade_off(plan: Plan, searched: Sequence[Plan], recipes: Mapping[str, Plan])
             while any(abs(x - other_x) < 80 and abs(y - other_y) < 13 for other_x, other_y in labels):
                 y -= 4
             labels.append((x, y))
-            drawing.append(_text(x - 4, max(y, 6), name, "end", "strong"))
+            drawing.append(_text(x, max(y, 8), name, "end" if one is plan else "start", "strong"))
     return figure("Predicted step time against peak memory", drawing, bottom + 22, legend)

@@ -148,6 +148,7 @@ def _time_and_memory(
 ) -> Iterator[Markup]:
     shares = (f"{seconds_text(seconds)} of {part}" for part, seconds in time_parts(plan).items())
     yield tag("p", f"The busiest stage's step is {', '.join(shares)}.")
+    yield note("A number on a pass is its micro-batch.")
     yield from charts.timelines(plan, step)
     drawn = {index: data["stages"][index] for index in charts.drawn_stages(plan)}
     limits = {index: plan.cluster.usable_bytes(plan.gpus(index)[0]) for index in drawn}
@@ -163,4 +164,5 @@ def _time_and_memory(
     recipes = {name: other for name, _, other in rivals if other and other.fits and other.step_seconds <= slowest}
     if searched or recipes:
         yield charts.trade_off(plan, searched, recipes)
+    if searched:
         yield note("The line joins the best found. The other limits keep this plan's stages, and are searched briefly.")

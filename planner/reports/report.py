@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from functools import cached_property
-from time import monotonic
 
 from mesh import InputError
 from mesh.checks import real_number
@@ -32,9 +31,9 @@ class Report:
     @cached_property
     def html(self) -> str:
         """One page that needs no script and no network."""
-        plan, seconds, deadline = self._plan, self._seconds, monotonic() + self._seconds
+        plan, seconds = self._plan, self._seconds
         usual = rivals(plan, seconds) if seconds else []
-        searched = list(under_other_limits(plan, seconds, deadline)) if seconds else []
+        searched = list(under_other_limits(plan, seconds))
         return page(plan, self._program, self._step, usual, searched)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -18,7 +18,7 @@ from planner.search.constraints import Constraints
 from planner.search.finalists import Finalist, Findings
 from planner.search.policy import Policy
 from planner.search.problem import CONTEXT_AXIS, Problem
-from planner.search.recipes import RecipeSearch, realised, recipe_outline, uniform_policies
+from planner.search.recipes import RecipeSearch, has_recipe, realised, recipe_outline, uniform_policies
 from planner.search.screen import Screen
 from planner.search.space import Arrangement, Pipeline, Ranks, Space
 from planner.search.stages import StageSolver
@@ -67,6 +67,8 @@ def _explore(
 ) -> bool:
     """Returns whether the flags allow any arrangement of these devices."""
     arrangements = [one for ranks in device_sets for one in space.arrangements(ranks) if space.pipelines(one)]
+    if admits := findings.admits:
+        arrangements = [one for one in arrangements if has_recipe(problem, space, one, admits)]
     if not arrangements:
         return False
     screen, policy = Screen(problem, arrangements, findings.memory_slack), Policy.of(problem.constraints)
@@ -158,7 +160,8 @@ def _search(problem: Problem, findings: Findings, recipes: bool, free: bool) -> 
     space = Space(problem)
     whole, smaller = space.device_sets()
     is_allowed = _explore(problem, space, whole, findings, recipes, free)
-    if is_allowed and not findings.fitting:  # fewer devices have less memory still, unless the rest are smaller ones
+    # Fewer devices have less memory still, unless the rest are smaller ones or they allow other recipes.
+    if is_allowed and not findings.fitting and not findings.admits:
         smaller = smaller if len(whole) > 1 else []
     bounds = [_least_seconds(problem, ranks) for ranks in smaller]
     hopeful = [ranks for ranks, bound in zip(smaller, bounds, strict=True) if bound < findings.objective]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import count, product
 
@@ -86,6 +86,12 @@ def uniform_policies(problem: Problem) -> list[Policy]:
     sequence = [given.sequence_parallel] if given.sequence_parallel is not None else [False, True]
     experts = [given.ep > 1] if given.ep else [False, True][: 1 + problem.has_experts]
     return [Policy(True, split, level, False, routed) for split, level, routed in product(sequence, levels, experts)]
+
+
+def has_recipe(problem: Problem, space: Space, arrangement: Arrangement, admits: Callable[[Recipe], bool]) -> bool:
+    """Whether it is worth pricing."""
+    settings = product(MODES, space.pipelines(arrangement), uniform_policies(problem))
+    return any(admits(_recipe(problem, arrangement, pipeline, policy, mode)) for mode, pipeline, policy in settings)
 
 
 class RecipeSearch:

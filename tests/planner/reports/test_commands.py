@@ -17,7 +17,7 @@ def test_reports_are_written_beside_clean_json(meshplan, as_json, tmp_path):
     assert exported["environment"] == {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     assert "--training.seq_len 8" in meshplan("show plan.pb --export torchtitan")[1]
     status, out, err = meshplan("show plan.pb --trace missing/step.json")
-    assert (status, out) == (2, "") and "Cannot write the trace" in err
+    assert (status, out) == (2, "") and "missing/step.json" in err
 
 
 def test_size_gives_time_and_cost_at_each_gpus_price(as_json):

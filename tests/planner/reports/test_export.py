@@ -91,6 +91,11 @@ def test_an_export_is_priced_as_its_target(name):
     assert code.replace("\\", "").split() == data["arguments"]
 
 
+def test_devices_that_the_target_cannot_share_out_stay_idle():
+    plan = planner.estimate(decoder_graph(batch=4, seq=8), "3xh100", memory="500KiB")
+    assert export_recipe(plan, "megatron").plan.devices.device_count == 2
+
+
 def test_jobs_that_cannot_be_exported():
     with pytest.raises(InputError, match="a transformer"):
         export_recipe(mlp_plan(), "megatron")

@@ -57,11 +57,11 @@ def test_each_rival_is_of_its_kind_and_priced_as_estimate_prices_it():
 
 def test_the_other_limits_are_kept_and_so_is_the_deadline():
     plan = planner.estimate(decoder_graph(batch=16, seq=16), "1xh100", micro_batch=16)
-    leaner = list(alternatives.under_other_limits(plan, 60, float("inf")))
+    leaner = list(alternatives.under_other_limits(plan, 60))
     assert leaner and all(
         one.peak_bytes <= share * plan.peak_bytes for one, share in zip(leaner, (0.75, 0.5, 0.3), strict=False)
     )
-    assert list(alternatives.under_other_limits(plan, 60, 0)) == []
+    assert list(alternatives.under_other_limits(plan, 0)) == []
 
 
 def test_the_reasons_name_what_differs():
