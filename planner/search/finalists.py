@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mesh.errors import InputError
 from planner.cost.simulator import simulate
 from planner.search.columns import Floats
 from planner.search.stages import Outline, SolvedStage, StageSolver
 from strategy.plan import Plan, Recipe
 from strategy.schedule import Schedule
+
+MAX_MICRO_BATCHES = 2**16  # the simulator visits each of them
 
 
 class Finalist(NamedTuple):
@@ -40,6 +43,11 @@ def objective_of(outline: Outline, solved: Sequence[SolvedStage]) -> float:
 def simulated(
     solver: StageSolver, outline: Outline, solved: Sequence[SolvedStage], recipe: Recipe | None = None
 ) -> Finalist:
+    if (count := outline.arrangement.micro_batches) > MAX_MICRO_BATCHES:
+        raise InputError(
+            f"A step would have {count:,} micro-batches, and the limit is {MAX_MICRO_BATCHES:,}. "
+            "The batch size counts sequences, not tokens. Lower it, or raise the micro-batch size."
+        )
     plan = solver.plan(outline, solved)
     prediction = simulate(plan)
     excess = np.sum(prediction.memory, axis=1) - [column.site.usable_bytes for column in outline.arrangement.columns]

@@ -137,6 +137,8 @@ def test_a_saved_plan_runs_its_own_job_or_a_smaller_one(meshplan, as_json):
         ("plan llama-3-8 --cluster 8xh100 --batch 4", 2, "Did you mean 'llama-3-8b'"),
         (f"plan {JOB} --cluster 8xh10", 2, "Did you mean 'h100'"),
         (f"plan {JOB} --batch 0", 2, "batch size must be"),
+        (f"estimate {JOB} --batch 4194304", 2, "counts sequences, not tokens"),
+        (f"plan {JOB} --batch 16777216 --seq 1000000", 2, "counts sequences, not tokens"),
         (f"plan {JOB} --tp -1", 2, "tp must be"),
         (f"plan {JOB} --seconds nan", 2, "seconds must be"),
         (f"plan {JOB} --stage-map 2;2", 2, "such as 4,4"),
