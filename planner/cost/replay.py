@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 
+from mesh import GPU
 from planner.cost.efficiencies import efficiency_of
 from planner.cost.kernels import (
     accumulation_seconds,
@@ -19,10 +20,11 @@ from planner.cost.site import Site
 from planner.cost.sizes import Sizes
 from planner.cost.tables import summing_seconds, update_seconds
 from strategy import program as actions
+from strategy.graph import Graph
 from strategy.plan import Plan
 from strategy.program import Buffer, Instruction, Phase, Sharding
 from strategy.routes import MoveKind
-from strategy.stack import OURS
+from strategy.stack import OURS, Stack
 
 _REDUCTIONS = (MoveKind.ALL_REDUCE, MoveKind.REDUCE_SCATTER)
 
@@ -40,11 +42,16 @@ class Timing:
     regathering: float = 0.0  # what the gathers after the optimizer take from compute
 
 
-def _is_captured(plan: Plan) -> bool:
-    """On one GPU our runtime replays a step as a CUDA graph, unless an op needs the host."""
-    graph = plan.graph
-    is_single = plan.stack == OURS and plan.devices.device_count == 1
-    return is_single and not graph.analysis.tables and not any(node.op in ("experts", "opaque") for node in graph.nodes)
+def issue_seconds(graph: Graph, stack: Stack, gpu: GPU, is_whole_job: bool) -> float:
+    """The host's time for a kernel. On one GPU our runtime replays a CUDA graph, unless an op needs the host."""
+    if (
+        is_whole_job
+        and stack == OURS
+        and not graph.analysis.tables
+        and not any(node.op in ("experts", "opaque") for node in graph.nodes)
+    ):
+        return 0.0
+    return stack.host_seconds or efficiency_of(gpu).host_seconds
 
 
 class Replayer(Sizes):
@@ -56,8 +63,8 @@ class Replayer(Sizes):
     def __init__(self, plan: Plan, site: Site, alone: bool = False) -> None:
         super().__init__(plan, site)
         self._alone, self._efficiency = alone, efficiency_of(site.gpu)
-        is_captured = not alone and _is_captured(plan)
-        self._host_seconds = plan.stack.host_seconds or (0.0 if is_captured else self._efficiency.host_seconds)
+        is_whole_job = not alone and plan.devices.device_count == 1
+        self._host_seconds = issue_seconds(plan.graph, plan.stack, site.gpu, is_whole_job)
         self._prices: dict[object, float] = {}
         self._running_sums: set[Buffer] = set()  # the names that weights' gradients have while kernels add to them
 

@@ -164,7 +164,8 @@ def _search(problem: Problem, findings: Findings, recipes: bool, free: bool) -> 
     if is_allowed and not findings.fitting and not findings.admits:
         smaller = smaller if len(whole) > 1 else []
     bounds = [_least_seconds(problem, ranks) for ranks in smaller]
-    hopeful = [ranks for ranks, bound in zip(smaller, bounds, strict=True) if bound < findings.objective]
+    to_beat = max(findings.objective, min((one.seconds for one in findings.fitting), default=0.0))
+    hopeful = [ranks for ranks, bound in zip(smaller, bounds, strict=True) if bound < to_beat]
     if findings.is_out_of_time:
         findings.bound = min([findings.bound, *bounds])
     elif not _explore(problem, space, hopeful, findings, recipes, free) and not is_allowed and free:

@@ -9,8 +9,9 @@ from itertools import count, product
 import numpy as np
 
 from planner.cost.kernels import graph_flops
+from planner.cost.replay import issue_seconds
 from planner.search.bounds import reserve_bytes
-from planner.search.columns import Floats
+from planner.search.columns import Floats, Ints
 from planner.search.cuts import balanced_lengths, even_lengths, runs
 from planner.search.finalists import Finalist, Findings, objective_of, simulated
 from planner.search.menus import Role
@@ -31,6 +32,9 @@ _NEAR = 0.03  # recipes this close to the best objective are simulated too
 _EFFORT = 2500  # ops simulated in recipes that fit, though never fewer than two of those
 _MISSES = 10  # recipes that turn out not to fit
 _DOUBT = 1.03  # of the search's memory model: a recipe that misses by less is left to the simulator
+_REPLAYED = np.array([0, 0.25, 1])  # about this share of the forward kernels runs again, in each of MODES
+_UNFUSED_SHARE = 0.7  # at least this share of the ops' kernels is left after lowering has fused some
+_WAITING_SHARE = 0.05  # of the device's time, which orders the recipes that the host holds back equally
 _TINY_PRICE = 1e-7  # too small to change a choice, so that its effect on the cost gives the bytes
 
 
@@ -94,12 +98,20 @@ def has_recipe(problem: Problem, space: Space, arrangement: Arrangement, admits:
     return any(admits(_recipe(problem, arrangement, pipeline, policy, mode)) for mode, pipeline, policy in settings)
 
 
+def _to_beat(finalist: Finalist) -> float:
+    """A step that is bound by the host takes longer than its objective, so more recipes can beat it."""
+    return max(finalist.objective, finalist.seconds / (1 + _NEAR))
+
+
 class RecipeSearch:
     def __init__(self, screen: Screen, space: Space, solver: StageSolver) -> None:
         self._screen, self._space, self._solver, self._problem = screen, space, solver, screen.problem
         self._policies = uniform_policies(screen.problem)
         self._modes = MODES if screen.problem.is_training else MODES[:1]
         self._scratch = screen.scratch()
+        blocks, routines = screen.problem.blocks, screen.problem.graph.analysis.routines
+        kernels = np.array([(len(one.forward), len(one.backward), one.heavy) for one in routines]).reshape(-1, 3)
+        self._kernels = np.array([kernels[blocks.ranges[example]].sum(axis=0) for example in blocks.examples])
 
     def _is_uniform(self, arrangement: Arrangement) -> bool:
         shapes = {column.site.shape for column in arrangement.columns}
@@ -115,7 +127,7 @@ class RecipeSearch:
         order, misses, found = count(), 0, 0
         enough = max(2, _EFFORT // (len(self._problem.menus) + 100))
         solves_left = 8 * enough
-        best = min((one.objective for one in findings.fitting if one.recipe), default=np.inf)
+        best = min((_to_beat(one) for one in findings.fitting if one.recipe), default=np.inf)
         while misses < _MISSES and found < enough and not findings.is_out_of_time:
             target = min(ranked[0][0] if ranked else np.inf, best * (1 + _NEAR))
             if waiting and waiting[-1][0] < target:
@@ -134,8 +146,7 @@ class RecipeSearch:
                 finalist = realised(self._problem, self._solver, outline)
                 findings.add(finalist)
                 misses, found = misses + (not finalist.fits), found + finalist.fits
-                # A step that is bound by the host takes longer than its objective, so more recipes can beat it.
-                best = min(best, max(objective, finalist.seconds / (1 + _NEAR))) if finalist.fits else best
+                best = min(best, _to_beat(finalist)) if finalist.fits else best
             else:
                 return
 
@@ -173,6 +184,16 @@ class RecipeSearch:
         }
         return not any(idle and getattr(given, flag) is None for flag, idle in is_idle.items())
 
+    def _issuing_seconds(self, arrangement: Arrangement, counts: Ints) -> Floats:
+        """[stage, mode]: roughly the host's time for a micro-batch, given the stages' counts of each kind of block."""
+        problem, site = self._problem, arrangement.columns[0].site
+        is_whole_job = len(arrangement.stages) == site.mesh.size == 1
+        forward, backward, products = (counts @ self._kernels).T
+        collectives = products * sum(size > 1 for size in site.shape[CONTEXT_AXIS:])
+        kernels = (forward + backward + collectives)[:, None] + forward[:, None] * _REPLAYED[: len(self._modes)]
+        kernels = kernels * _UNFUSED_SHARE
+        return np.asarray(kernels * issue_seconds(problem.graph, problem.constraints.stack, site.gpu, is_whole_job))
+
     def _objectives(
         self, arrangement: Arrangement, pipeline: Pipeline, seconds: Floats, fixed: Floats, held: Floats
     ) -> Floats:
@@ -194,5 +215,8 @@ class RecipeSearch:
             wires = screen.wire_seconds(arrangement)[np.arange(len(cuts) - 1) % stages, cuts[1:]]
             sent = wires.reshape(-1, stages).sum(axis=0)
             busy += (sent + np.roll(sent, 1))[:, None, None]
+        # Where the host sets the pace, the recipes with the fewest kernels go first.
+        issuing = self._issuing_seconds(arrangement, counts)[:, None]
+        busy = np.maximum(busy, issuing + _WAITING_SHARE * busy)
         slack = arrangement.micro_batches - pipeline.bubble
         return np.where(fits, slack * busy.max(axis=0) + pipeline.bubble * busy.sum(axis=0), np.inf)

@@ -88,6 +88,16 @@ def test_a_plan_is_no_slower_than_any_recipe_that_fits(cluster, memory):
     assert found.step_seconds <= found.search.recipe_seconds
 
 
+@pytest.mark.parametrize(("cluster", "batch", "seq"), [("2xh100", 4, 16), ("8xh100", 32, 512), ("2x8xh100", 64, 512)])
+def test_a_step_that_the_host_holds_back_is_no_slower_than_plain_recipes(cluster, batch, seq):
+    graph, devices = preset("gpt2", batch, seq), Cluster(cluster).device_count
+    recipes = [
+        {"dp": dp, "micro_batch": batch // dp, "zero": zero} for dp in (1, devices // 2, devices) for zero in (0, 1)
+    ]
+    best = min(planner.estimate(graph, cluster, **flags).step_seconds for flags in recipes)
+    assert planner.plan(graph, cluster).step_seconds <= best
+
+
 def test_the_reported_recipe_is_what_estimate_prices():
     graph = preset("llama-3-8b", 32, 8192)
     report = planner.plan(graph, "2x8xa100-40gb").search
