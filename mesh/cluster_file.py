@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from mesh.checks import memory_size, real_number, whole_number
 from mesh.errors import InputError, suggest
+from mesh.files import read_text
 from mesh.hardware import GBPS, GPU, GPU_PRESETS, PRESET_NAMES, NodeGroup
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
-MAX_FILE_BYTES = 2**20
+MAX_CHARACTERS = 2**20
 _GIGA, _TERA = 10**9, 10**12
 _NEEDED_WITHOUT_PRESET = ("memory", "tflops", "memory_gb_per_second", "link_gb_per_second")
 _GPU_KEYS = (*_NEEDED_WITHOUT_PRESET, "generation", "multiprocessors", "calibration")
@@ -24,8 +25,9 @@ _GROUP_KEYS = ("gpu", "nodes", "devices_per_node", "internode_gbps", *_GPU_KEYS)
 
 def read_cluster(path: Path, make: Callable[[list[NodeGroup], float | None], T]) -> T:
     """`make(groups, headroom)` on the file's contents, with the file named in any error."""
+    text = read_text(path, MAX_CHARACTERS)
     try:
-        table = _load(path)
+        table = _parsed(text)
         version = whole_number(table.get("version", FORMAT_VERSION), "Its version", 1)
         if version != FORMAT_VERSION:
             raise InputError(f"Its format version is {version!r}, and this meshplan reads version {FORMAT_VERSION}.")
@@ -54,16 +56,7 @@ def cluster_text(groups: Iterable[NodeGroup], headroom: float) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _load(path: Path) -> dict[str, Any]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read this cluster file: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError("It is not UTF-8 text. Save it as UTF-8.") from error
-    if len(text) > MAX_FILE_BYTES:
-        raise InputError("It is over 1 MiB, too large for a cluster file.")
+def _parsed(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Output files, which are replaced whole or not at all."""
+"""The files that users name: text is read within a limit, and output is replaced whole or not at all."""
 
 import errno
 import os
@@ -9,6 +9,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mesh.errors import InputError
+
+
+def read_text(path: Path, most: int) -> str:
+    """The file without a byte order mark, and with every kind of line end as a newline."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(most + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if len(text) > most:
+        raise InputError(f"{path} is too large: the limit for this file is {most:,} characters.")
+    return text
 
 
 def replace_file(path: str | os.PathLike[str], data: bytes, what: str) -> None:

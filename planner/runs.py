@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from mesh import Cluster, InputError, NodeGroup
 from mesh.checks import MAX_DEVICES, real_number, whole_number
 from mesh.errors import suggest
+from mesh.files import read_text
 from mesh.hardware import gbps_to_bytes
 from planner.api import estimate
 from planner.frontend.huggingface.config import read_config
@@ -28,7 +29,7 @@ from strategy.stack import OURS, AttentionKernel, Selective, Stack
 
 T = TypeVar("T")
 
-MAX_FILE_BYTES, MAX_ROWS, MAX_TITLE_LINES = 2**24, 10_000, 20
+MAX_CHARACTERS, MAX_ROWS, MAX_TITLE_LINES = 2**24, 10_000, 20
 _SIZES = ("layers", "hidden", "heads", "ffn", "vocab", "seq", "global_batch")
 _COUNTS = ("dp", "tp", "pp", "cp", "micro_batch", "virtual_stages")
 _NEEDED = ("gpu", "gpus", "arch", *_SIZES)
@@ -96,15 +97,9 @@ def read_runs(path: str | os.PathLike[str]) -> list[Run]:
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line and its cells that are not empty."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-        if len(text) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Split the table.")
-        rows = _from_header_on(io.StringIO(text, newline="").readlines())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not a CSV file in UTF-8: {error}.") from error
+        rows = _from_header_on(io.StringIO(read_text(path, MAX_CHARACTERS)).readlines())
+    except csv.Error as error:
+        raise InputError(f"{path} is not a CSV file: {error}.") from error
     if len(rows) > MAX_ROWS + 1:
         raise InputError(f"{path} has more than {MAX_ROWS:,} rows. Split the table.")
     header = [_column(cell) for cell in rows[0][1]] if rows else []

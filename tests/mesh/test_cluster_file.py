@@ -70,7 +70,7 @@ def test_the_example_in_the_docs(path):
 )
 def test_bad_files_are_refused_by_name(path, text, message):
     path.write_text(text)
-    with pytest.raises(InputError, match=f"My Cluster.TOML: .*{message}"):
+    with pytest.raises(InputError, match=f"My Cluster.TOML.*{message}"):
         Cluster.parse(path)
 
 

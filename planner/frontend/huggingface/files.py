@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from mesh.errors import InputError
+from mesh.files import read_text
 
 CONFIG = "config.json"
 MAX_JSON_CHARACTERS = 2**26
@@ -100,20 +101,6 @@ class Hub:
                 f"{name} is not a path here, and fetching it from the Hugging Face hub failed. "
                 f"Check the connection, or give a preset, a config file or a folder. The cause: {cause}"
             ) from error
-
-
-def read_text(path: Path, most: int) -> str:
-    """The file without a byte order mark, and with every kind of line end as a newline."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(most + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    if len(text) > most:
-        raise InputError(f"{path} is too large: the limit for this file is {most:,} characters.")
-    return text
 
 
 def read_json(path: Path, most: int = MAX_JSON_CHARACTERS) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mesh.errors import InputError
-from planner.frontend.huggingface.files import MAX_JSON_CHARACTERS, Files, read_text
+from mesh.files import read_text
+from planner.frontend.huggingface.files import MAX_JSON_CHARACTERS, Files
 from strategy.graph import Graph
 
 Batches = Callable[[int], dict[str, NDArray[np.integer]]]
