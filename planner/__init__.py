@@ -4,7 +4,8 @@ Names are imported when they are first used, so that the command line starts qui
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from planner import nn
@@ -59,9 +60,16 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name == "nn":
         return import_module("planner.nn")
+    if name == "parallelize" and not find_spec("torch"):
+        return _without_torch  # so that help(planner) and `from planner import *` work
     if name in _MODULES:
         return getattr(import_module(f"planner.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'planner' has no attribute {name!r}")
+
+
+def _without_torch(*_: object, **__: object) -> NoReturn:
+    """Needs PyTorch."""
+    raise ModuleNotFoundError("planner.parallelize needs PyTorch: pip install torch.", name="torch")
 
 
 def __dir__() -> list[str]:

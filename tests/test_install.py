@@ -23,11 +23,11 @@ OFFLINE = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-c
 JOB = ("tiny", "--cluster", "4xh100", "--batch", "4", "--seq", "8", "--dtype", "float32")
 
 
-def call(*command, cwd):
+def call(*command, cwd, status=0):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_"))}
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False, timeout=120)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout
 
 
 def pip(*arguments, cwd):
@@ -89,7 +89,8 @@ def test_an_installation_plans_reports_and_trains(source, request, tmp_path):
     lend(Distribution.at(installed).requires, site)
 
     python = (home / "bin" / "python", "-I")
-    where = "import planner, importlib.util as u; print(planner.__file__, u.find_spec('torch'), u.find_spec('cupy'))"
+    where = "from planner import *; import planner; from importlib.util import find_spec as find; "
+    where += "print(planner.__file__, find('torch'), find('cupy'))"
     assert call(*python, "-c", where, cwd=tmp_path).strip() == f"{site / 'planner' / '__init__.py'} None None"
 
     meshplan = (*python, home / "bin" / "meshplan")
@@ -99,3 +100,7 @@ def test_an_installation_plans_reports_and_trains(source, request, tmp_path):
     run = json.loads(call(*meshplan, "run", *JOB, *flags, cwd=tmp_path))
     assert (run["ranks"], len(run["losses"])) == (4, 2) and run["max_error"] < 1e-4
     assert (tmp_path / "trained" / "model.safetensors").exists()
+
+    (tmp_path / "typo.json").write_text('{"model_type": "lama"}')
+    refusal = call(*meshplan, "plan", "typo.json", *JOB[1:], cwd=tmp_path, status=2)
+    assert all(words in refusal for words in ("'lama'", "llama", "pip install torch"))

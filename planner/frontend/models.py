@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from numpy.typing import DTypeLike
 
 from mesh.errors import InputError, suggest
-from planner.frontend.huggingface.config import is_other_architecture, read_config
+from planner.frontend.huggingface.config import FAMILIES, is_other_architecture, read_config
 from planner.frontend.huggingface.files import CONFIG, Files, Folder, Hub, NoFiles, read_json
 from planner.frontend.huggingface.model import Model
 from planner.frontend.huggingface.presets import PRESETS
@@ -101,7 +101,9 @@ def _read(name: str, config: Path, files: Files) -> AnyModel:
     values = read_json(config)
     try:
         if is_other_architecture(values):
-            models = _pytorch_models("A model that is not one of the built-in decoders", "torch", "transformers")
+            kind, known = values["model_type"], ", ".join(FAMILIES)
+            subject = f"This {kind!r} model is none of the built-in decoders ({known}), so it"
+            models = _pytorch_models(subject, "torch", "transformers")
             return models.TransformersModel(name, values, files)  # type: ignore[no-any-return]
         return Model(name, read_config(values), files, values)
     except InputError as error:

@@ -102,14 +102,12 @@ def is_other_architecture(values: Mapping[str, Any]) -> bool:
     kind, architectures = values.get("model_type"), values.get("architectures")
     if not isinstance(kind, str):
         return False
-    return kind not in _FAMILIES or (
-        isinstance(architectures, list) and architectures not in ([], [_FAMILIES[kind][0]])
-    )
+    return kind not in FAMILIES or (isinstance(architectures, list) and architectures not in ([], [FAMILIES[kind][0]]))
 
 
 def read_config(values: Mapping[str, Any]) -> Config:
     settings = Settings(values, _NULLABLE)
-    language_model, read = _FAMILIES[settings.choice("model_type", _FAMILIES)]
+    language_model, read = FAMILIES[settings.choice("model_type", FAMILIES)]
     architectures = settings.get("architectures", [])
     for architecture in architectures if isinstance(architectures, list) else [architectures]:
         one_of(architecture, "architectures", [language_model])
@@ -307,7 +305,7 @@ def _quotient(whole_key: str, whole: int, part_key: str, part: int) -> int:
     return whole // part
 
 
-_FAMILIES: dict[str, tuple[str, Callable[[Settings], Config]]] = {
+FAMILIES: dict[str, tuple[str, Callable[[Settings], Config]]] = {
     "gpt2": ("GPT2LMHeadModel", _gpt2),
     "llama": ("LlamaForCausalLM", _llama),
     "mistral": ("MistralForCausalLM", _mistral),
