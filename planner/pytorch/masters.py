@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -159,13 +159,15 @@ class Masters:
     def gathered(self, names: Mapping[str, Any], ranks: tuple[int, ...]) -> dict[str, Tensor]:
         """On the host of each of these ranks, whole tensors in place of the shards among `names`."""
         world, target = self._world, Exposed(ProcessMesh([len(ranks)], ranks), (None,))
-        wholes: dict[Master, Tensor | None] = {}
-        for master in dict.fromkeys(filter(None, map(self.by_name.get, names))):
-            empty = partial(torch.empty, master.shape, dtype=master.dtype, device=world.device)
-            whole, dims = empty() if world.rank in ranks else None, tuple((size,) for size in master.shape)
-            move = Move(dims, master.dtype, master.exposed, target, self.local(master), whole)
-            world.run(make_moves([move], world.rank, world.device))
-            wholes[master] = None if whole is None else whole.cpu()
+
+        def gather(master: Master, local: Tensor | None) -> RankWork[Tensor | None]:
+            whole = torch.empty(master.shape, dtype=master.dtype, device=world.device) if world.rank in ranks else None
+            move = Move(tuple((size,) for size in master.shape), master.dtype, master.exposed, target, local, whole)
+            yield from make_moves([move], world.rank, world.device)
+            return None if whole is None else whole.cpu()
+
+        listed = dict.fromkeys(filter(None, map(self.by_name.get, names)))
+        wholes = {master: world.run(gather(master, self.local(master))) for master in listed}
         if world.rank not in ranks:
             return {}
         return {name: wholes[self.by_name[name]] if name in self.by_name else one for name, one in names.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Generator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -27,8 +27,9 @@ class World:
         self.backend = TorchBackend(device)
         store = dist.PrefixStore(f"meshplan/{device.type}", group.get_group_store())
         timeout = group._get_backend(device).options._timeout
-        self.transport = TorchTransport(self.rank, self.size, self.backend, store, timeout)
-        self.job = Job(self.transport)
+        self._connect = partial(TorchTransport, self.rank, self.size, self.backend, store, timeout)
+        self.transport = self._connect()
+        self.job = Job(self.transport if self.size > 1 else None)
         self._meshes: dict[ProcessMesh, DeviceMesh] = {}
         atexit.register(self._close)
 
@@ -37,6 +38,8 @@ class World:
             self.transport.close()
 
     def run(self, work: Generator[Any, Any, T]) -> T:
+        if self.size == 1 and self.transport.is_broken:  # as by Ctrl-C, which here left no other rank waiting
+            self.transport = self._connect()
         return self.transport.run({self.rank: work})[self.rank]
 
     def device_mesh(self, mesh: ProcessMesh) -> DeviceMesh:

@@ -1,4 +1,4 @@
-"""What the ranks of `support.torch_jobs` run. A suite gives the cases for each size of job."""
+"""What the ranks of `support.torch_jobs` run."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -11,8 +11,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import planner
-from mesh import Cluster
+from mesh import GPU, Cluster, NodeGroup
 from mesh.errors import InputError
+from planner.pytorch import transport
 from planner.pytorch.world import join_world
 from strategy.unsharded import unsharded_plan
 from support import conformance
@@ -29,6 +30,7 @@ from support.torch_training import (
 )
 
 SIZES = (2, 3, 4)
+_SLOW = replace(GPU.preset("h100"), memory_bandwidth=1e6)  # so that even tiny models are worth splitting
 _DROPOUT = {"resid_pdrop": 0.2, "embd_pdrop": 0.1, "attn_pdrop": 0.3}
 
 
@@ -38,41 +40,39 @@ def traced(name, **changes):
     return module, planner.trace(module, **torch_batch(name))
 
 
-def architectures():
-    """Each model at each size: once under a searched plan, and twice under a random one."""
-    suite = {size: {} for size in SIZES}
-    for turn, name in enumerate(MODELS):
-        (module, graph), batches = traced(name), [torch_batch(name)] * 3
-        searched, flat, staged = (SIZES[(turn + shift) % 3] for shift in range(3))
-        plans = {
-            # Left to itself, the search would keep so small a model on one device.
-            ("searched", searched): planner.plan(graph, f"{searched}xh100", stage_map=[searched], device="cpu"),
-            ("random", flat): drawn_plan(graph, flat, 0),
-            ("random in stages", staged): drawn_plan(graph, staged, 0, stages=2),
-        }
-        for (kind, size), plan in plans.items():
-            suite[size][f"{name}, {kind}"] = partial(assert_trains_alike, module, plan, batches)
-    return suite
-
-
-def features():
-    for name in ("gpt2", "llama", "mlp"):
-        traced(name)
-    traced("gpt2", **_DROPOUT)
-    adapted_llama()
-    transport = {name: partial(conforms, name) for name in conformance.CASES}
-    cases = {
+def cases_by_size():
+    """Each architecture runs under a searched plan and a random one, on two of the sizes."""
+    features = {
         2: [dropout_and_evaluation, batch_norm_evaluation, meta_modules, lora, mixed_precision, refusals],
         3: [idle_rank, ordinary_module, own_rows],
-        4: [checkpoints],
+        4: [checkpoints, calls_for_nccl],
     }
-    suite = {size: {case.__name__: case for case in listed} for size, listed in cases.items()}
-    suite[conformance.RANKS] |= transport
-    return suite
+    cases = {size: {case.__name__: case for case in listed} for size, listed in features.items()}
+    cases[conformance.RANKS] |= {name: partial(conforms, name) for name in conformance.CASES}
+    for turn, name in enumerate(MODELS):
+        (module, graph), searched, drawn = traced(name), SIZES[turn % 3], SIZES[(turn + 1) % 3]
+        plans = {
+            ("searched", searched): planner.plan(graph, Cluster([NodeGroup(_SLOW, 1, searched)]), device="cpu"),
+            ("random", drawn): drawn_plan(graph, drawn, 0, stages=1 + turn % 2),
+        }
+        for (kind, size), plan in plans.items():
+            arguments = module, plan, [torch_batch(name)] * 3
+            cases[size][f"{name}, {kind}"] = partial(assert_trains_alike, *arguments, optimizer={"fused": True})
+    traced("gpt2", **_DROPOUT)
+    adapted_llama()
+    return cases
 
 
 def conforms(name):
     conformance.run_case(name, join_world("cpu").transport)
+
+
+def calls_for_nccl():
+    """Gloo takes the calls that are written for NCCL too, so their arguments can be checked without a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transport, "_on_gloo", transport._on_nccl)
+        for name in ("all_gather", "reduce_scatter", "all_to_all", "all_reduce_max"):
+            conforms(name)
 
 
 def idle_rank():

@@ -1,4 +1,4 @@
-"""Real gloo jobs: `python -m support.torch_jobs SUITE`. Prints the name of each case that passed on every rank.
+"""Real gloo jobs: `python -m support.torch_jobs [WORD ...]`. Prints each case with those words as it passes.
 
 One process imports PyTorch and traces the models, and then forks the ranks, which saves most of the time.
 """
@@ -8,16 +8,17 @@ import os
 import sys
 import tempfile
 from datetime import timedelta
-from importlib import import_module
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
 
-from support import launching
+from support.torch_cases import cases_by_size
 
 
 def _rank(rank, size, folder, cases):
+    if hasattr(os, "SCHED_BATCH"):  # or gloo's thread preempts the one whose lock it needs, and spins
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     store = dist.FileStore(f"{folder}/store", size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
     os.chdir(folder)
@@ -47,15 +48,7 @@ def run_job(size, cases):
                 running.remove(process)
 
 
-def passed_cases(suite):
-    command = [sys.executable, "-m", "support.torch_jobs", suite]
-    done = launching.run(command, 300, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
-    assert done.returncode == 0, done.stdout + done.stderr[-6000:]
-    return done.stdout.splitlines()
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for size, cases in getattr(import_module("support.torch_cases"), sys.argv[1])().items():
-        wanted = {name: case for name, case in cases.items() if all(word in name for word in sys.argv[2:])}
-        run_job(size, wanted)
+    for size, cases in cases_by_size().items():
+        run_job(size, {name: case for name, case in cases.items() if all(word in name for word in sys.argv[1:])})

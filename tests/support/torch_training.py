@@ -1,8 +1,11 @@
 """Trains a module under a plan and in this process alone, and compares the two. Every rank of a job calls these."""
 
+import os
 import random
+import sys
 from copy import deepcopy
 from dataclasses import replace
+from datetime import timedelta
 from math import prod
 
 import torch
@@ -10,8 +13,11 @@ import torch.distributed as dist
 
 import planner
 from mesh import Cluster
+from planner.pytorch.world import join_world
+from support import conformance
 from support.random_plans import random_plan
 from support.running import assert_close
+from support.torch_models import torch_batch, torch_model
 
 # With so large an eps, Adam does not amplify the rounding in gradients that are nearly zero.
 ADAMW = {"lr": 0.01, "eps": 1e-2, "weight_decay": 0.1}
@@ -76,3 +82,23 @@ def assert_same_on_all_ranks(tensor):
     copies = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
     dist.all_gather(copies, tensor)
     assert all(torch.equal(copy, tensor) for copy in copies)
+
+
+def run_rank(device, folder):
+    """One of four processes that were each started afresh, as CUDA needs."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store, library = dist.FileStore(f"{folder}/store", size), "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(library, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=100))
+    world = join_world(device)
+    for name in conformance.CASES:
+        conformance.run_case(name, world.transport)
+    module, batch = torch_model("gpt2"), torch_batch("gpt2")
+    graph, batch = planner.trace(module, **batch), {name: value.to(world.device) for name, value in batch.items()}
+    for stages in (1, 2):
+        assert_trains_alike(module.to(world.device), drawn_plan(graph, size, 0, stages), [batch] * 2, device=device)
+    dist.destroy_process_group()
+    print("plans passed")
+
+
+if __name__ == "__main__":
+    run_rank(*sys.argv[1:])
