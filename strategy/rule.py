@@ -109,12 +109,6 @@ def resting_port(choice: Choice, factors: int) -> Port:
     return Rule.identity((0,) * factors).output_port(choice)
 
 
-def resting_choice(port: Port, mesh_rank: int) -> Choice:
-    """The choice of `Rule.identity` that gives this port."""
-    entries = {axis: factor for factor, axes in enumerate(port.value.splits) for axis in axes}
-    return tuple(entries.get(axis, DEFERRED if axis in port.gradient.partial else UNUSED) for axis in range(mesh_rank))
-
-
 def factor_rule(graph: Graph, node: Node, signature: Signature) -> tuple[Rule, tuple[Dims, ...]]:
     """The node's rule, and the dimensions of its inputs and output as products of the rule's factors."""
     numbers: dict[tuple[Label, int], int] = {}

@@ -16,9 +16,15 @@ from planner.cost.simulator import simulate
 from planner.solver import least_usage, solve
 from strategy.plan import Chunk, Plan, StagePlan
 from strategy.recompute import Block
-from strategy.rule import DEFERRED, UNUSED, resting_choice
+from strategy.rule import DEFERRED, UNUSED
 from strategy.storage import Storage
 from support.graphs import mlp, preset
+
+
+def resting_choice(port):
+    """The choice under which a weight rests at this port, on a mesh of one axis."""
+    split = [factor for factor, axes in enumerate(port.value.splits) if axes]
+    return (split[0] if split else DEFERRED if port.gradient.partial else UNUSED,)
 
 
 def two_products(batch, inputs, hidden, outputs):
@@ -39,7 +45,7 @@ def every_plan(graph, cluster):
         weights = {}
         for weight, level in zip(sorted(graph.weights), levels, strict=True):
             node, operand = graph.readers[weight][0]
-            weights[weight] = Storage(resting_choice(routines[node].rule.input_port(operand, choices[node]), 1), level)
+            weights[weight] = Storage(resting_choice(routines[node].rule.input_port(operand, choices[node])), level)
         if all(held.zero == 0 or held.use[0] < 0 for held in weights.values()):
             yield Plan(graph, cluster, (StagePlan(ProcessMesh([2], [0, 1]), weights),), whole, choices, count)
     wire = {graph.nodes[0].output: (UNUSED,)}
