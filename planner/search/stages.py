@@ -19,7 +19,7 @@ from planner.search.screen import Screen
 from planner.search.space import Arrangement, Pipeline, Space
 from planner.search.tables import Table
 from planner.search.weights import STORAGES
-from planner.solver import CostGraph, Solution, solve
+from planner.solver import CostGraph, Solution, UndecidedError, solve
 from strategy.layout import Layout
 from strategy.plan import Chunk, Plan, StagePlan
 from strategy.recompute import Block, Recompute
@@ -106,7 +106,10 @@ class StageSolver:
             limit,
         )
         if key not in self._solutions:
-            self._solutions[key] = solve(self.cost_graph(outline, stage), limit)
+            try:
+                self._solutions[key] = solve(self.cost_graph(outline, stage), limit)
+            except UndecidedError:  # a wide stage at the very edge of its memory: other cuts or recomputation may do
+                self._solutions[key] = None
         solution = self._solutions[key]
         return SolvedStage(network, solution) if solution else None
 

@@ -54,8 +54,7 @@ class Descent:
             if self._watch_overflows(walk.choices):
                 walk = self._walk(walk.choices)
             elif not overflows.any():
-                if land.best is None:
-                    land.offer(walk.choices)
+                land.offer(walk.choices)
                 if reward <= FADED:
                     return walk.choices
         return None

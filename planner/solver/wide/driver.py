@@ -29,7 +29,14 @@ def solve_wide(record: Record, progress: Progress | None) -> None:
     problem = record.problem
     if not problem.has_whole_costs or problem.cost.max() < AVOIDED:
         _search(record, problem.cost, lambda bound: bound, progress)
-        return
+    else:
+        _search_avoiding(record, progress)
+    if record.best is None and record.bound < inf:  # merged nodes may have hidden the plainest way to fit
+        record.offer(Model.of(problem, problem.cost, record.limit).leanest())
+
+
+def _search_avoiding(record: Record, progress: Progress | None) -> None:
+    problem = record.problem
     is_avoided = problem.cost >= AVOIDED
     _search(record, np.where(is_avoided, inf, problem.cost), lambda bound: min(bound, AVOIDED), progress)
     if record.best is None or (record.bound >= AVOIDED and not record.finished):
@@ -44,8 +51,9 @@ def _search(record: Record, cost: Array, true_bound: Callable[[float], float], p
     """Search with `cost` in place of the problem's. `true_bound` turns a bound on the one into a bound on the other."""
     problem, effort = record.problem, record.effort
     # Reductions round fractional usage. No plan may be lost to that, and the record refuses those that it lets in.
-    is_exact = (problem.usage % 1 == 0).all() or abs(record.limit) == inf
-    slack = 0.0 if is_exact else ROUNDING * max(abs(record.limit), np.abs(problem.usage).max())
+    used = problem.usage[problem.usage != 0]
+    is_exact = (used % 1 == 0).all() or abs(record.limit) == inf
+    slack = 0.0 if is_exact else ROUNDING * max(abs(record.limit), np.abs(used).max())
     model = Model.of(problem, cost, record.limit + slack)
     steps: list[Substitution] = []
 
@@ -70,7 +78,7 @@ def _search(record: Record, cost: Array, true_bound: Callable[[float], float], p
         prove(least)
         return
     land = Landscape(model, record, keep, prove)
-    land.offer(land.leanest())
+    land.offer(model.leanest())
     record.tolerance = max(record.tolerance, 10 * MARGIN)
     if effort.deadline == inf:
         effort.left += PASSES_OF_EFFORT * land.pass_effort
@@ -113,4 +121,4 @@ def _run_every_kernel() -> None:
     assert reduced is not None
     land = Landscape(reduced[0], Record(problem, inf, 0.0, Effort()), lambda choices: True, lambda bound: None)
     relaxation = Relaxation(land, land.nodes)
-    Descent(land, relaxation, np.random.default_rng(0)).filled(land.leanest(), 1, donor=land.leanest())
+    Descent(land, relaxation, np.random.default_rng(0)).filled(np.zeros_like(land.nodes), 1)

@@ -9,7 +9,7 @@ import numpy as np
 from planner.solver.graph import Array
 from planner.solver.incumbent import Record
 from planner.solver.wide.arrays import network_of
-from planner.solver.wide.model import Model, least
+from planner.solver.wide.model import Model
 
 # Effort, in the unit of `Effort`
 ARC_EFFORT = 1 << 7  # sending one message, apart from its table's entries
@@ -47,15 +47,6 @@ class Landscape:
 
     def excess(self, choices: Array) -> Array:
         return self.model.excess(choices, self.edge_usage(choices))
-
-    def leanest(self) -> Array:
-        """Each node's smallest choice, whatever its edges cost."""
-        model = self.model
-        usage = np.bincount(model.load_labels, model.load_usage, len(model.unary))
-        is_lean = usage == np.repeat(least(usage, model.starts), model.sizes)
-        order = np.lexsort((np.where(is_lean, self.net.cost, inf), np.repeat(self.nodes, model.sizes)))
-        choices: Array = order[model.starts[:-1]] - model.starts[:-1]
-        return choices
 
     def offer(self, choices: Array) -> None:
         cost = self.cost(choices)

@@ -107,6 +107,13 @@ class Model:
             return 0.0
         return float(np.array([pick.reduce(table[..., USAGE], None) for table in self.tables])[self.table_of].sum())
 
+    def leanest(self) -> Array:
+        """Each node's smallest choice, and the cheapest of several, whatever its edges cost."""
+        usage = np.bincount(self.load_labels, self.load_usage, len(self.unary))
+        order = np.lexsort((self.unary[:, COST], usage, np.repeat(np.arange(len(self.sizes)), self.sizes)))
+        choices: Array = order[self.starts[:-1]] - self.starts[:-1]
+        return choices
+
     def excess(self, choices: Array, edge_usage: float) -> Array:
         """At each time, how far the usage is above the room."""
         usages = self.load_usage[self.load_starts[:-1] + choices[self.load_node]]

@@ -13,6 +13,7 @@ from planner.solver.wide.rewriting import Substitution, substitute
 from planner.solver.wide.timeline import compact_loads, oversized
 
 WORTHWHILE = 0.97  # rounds go on while each leaves at most this share of the work
+COMPARISONS = 64  # rivals that a label may be compared with in full, which bounds the time on large nodes
 
 
 def reduce(model: Model, stopped: Callable[[], bool]) -> tuple[Model, list[Substitution]] | None:
@@ -82,30 +83,35 @@ def _followers(model: Model, sizes: Array) -> list[tuple[int, int, Array]]:
 @kernel
 def _bar_dominated(net: Network, barred: Array) -> None:
     """Bar each label that another matches in cost and in usage, whatever the neighbours choose."""
+    loads = net.loads
     for node in range(len(net.first_label) - 1):
         first = net.first_label[node]
         size = net.first_label[node + 1] - first
         for worse in range(size - 1, -1, -1):
+            tries = COMPARISONS
             for better in range(size):
-                if barred[first + worse]:
+                if barred[first + worse] or not tries:
                     break
                 margin = net.cost[first + worse] - net.cost[first + better]
                 if margin < 0 or better == worse or barred[first + better]:
                     continue
-                for load in range(net.loads.first[node], net.loads.first[node + 1]):
-                    if net.loads.usage[net.loads.start[load] + better] > net.loads.usage[net.loads.start[load] + worse]:
+                for load in range(loads.first[node], loads.first[node + 1]):
+                    if loads.usage[loads.start[load] + better] > loads.usage[loads.start[load] + worse]:
                         margin = -1.0
+                        break
+                tries -= margin >= 0
                 for arc in range(net.first_arc[node], net.first_arc[node + 1]):
                     if margin < 0:
                         break
                     other = net.first_label[net.target[arc]]
-                    width = net.first_label[net.target[arc] + 1] - other
-                    loss = 0.0
+                    width, loss = net.first_label[net.target[arc] + 1] - other, 0.0
                     for column in range(width):
                         if not barred[other + column]:
                             a, b = net.table[arc] + worse * width + column, net.table[arc] + better * width + column
                             loss = max(loss, net.pair_cost[b] - net.pair_cost[a])
                             if len(net.pair_usage) and net.pair_usage[b] > net.pair_usage[a]:
                                 loss = inf
+                            if loss > margin:
+                                break
                     margin -= loss
                 barred[first + worse] = margin >= 0

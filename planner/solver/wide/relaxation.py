@@ -23,19 +23,19 @@ class Relaxation:
         self.piece = piece_of(net, np.zeros_like(land.nodes), np.zeros(net.inbox[-1]))
         self.piece.rank[order] = land.nodes
         self.prices = np.zeros(times)
-        self.bound = self._solve(FIRST_ROUNDS)
-        land.prove(self.bound)
-        positive = (costs[costs > 0].min(initial=land.ceiling) for costs in (net.cost, net.pair_cost))
-        self.scale = max(self.bound, min(positive))
+        self.bound = -inf
+        for _ in range(FIRST_ROUNDS):
+            if not land.record.finished:
+                self._solve()
+        positive = (costs.min(initial=land.ceiling, where=costs > 0) for costs in (net.cost, net.pair_cost))
+        self.scale = self.bound if self.bound > 0 else min(positive)
         self.prices = FIRST_WORTH * self.scale / max(times, 1) / land.yardstick
         self._floor, self._streak = FLOOR * self.prices, np.zeros(times)
 
     def turn(self) -> None:
         """Solve at the present prices, and multiply each price by how far its time overflows."""
         land = self._land
-        bound = self._solve(1)
-        self.bound = max(self.bound, bound)
-        land.prove(bound)
+        self._solve()
         excess = land.excess(self.piece.choices)
         if not (excess > 0).any():
             land.offer(self.piece.choices)
@@ -46,10 +46,11 @@ class Relaxation:
         self.prices = np.clip(self.prices * np.exp(rise), pace**3 * self._floor, 1e6 * land.ceiling / land.yardstick)
         self._turns += 1
 
-    def _solve(self, rounds: int) -> float:
+    def _solve(self) -> None:
         land, net = self._land, self._land.net
         price_labels(net, self.piece, self._order, set_prices(net, self.piece, self.prices))
-        least = solve_piece(net, self.piece, self._order, rounds)
-        land.spend(2 * rounds)
+        least = solve_piece(net, self.piece, self._order, 1)
+        land.spend(2)
         worth = float((self.prices * land.model.room).sum())
-        return least - worth - MARGIN * (abs(least) + abs(worth))
+        self.bound = max(self.bound, least - worth - MARGIN * (abs(least) + abs(worth)))
+        land.prove(self.bound)

@@ -4,12 +4,16 @@ import subprocess
 import sys
 from math import inf
 from threading import Event
+from unittest import mock
 
 import networkx as nx
 import numpy as np
 import pytest
 
-from mesh.errors import InputError
+import planner
+from benchmarks.solver_models import dense_net
+from mesh import InputError, ProcessMesh
+from planner.search import stages
 from planner.solver import CostGraph, UndecidedError, incumbent, least_usage, search, solve
 from planner.solver.problem import Problem
 from planner.solver.wide import driver, enumeration
@@ -146,6 +150,16 @@ def test_no_time_still_gives_a_plan_that_fits():
     assert solve(layers(), 2400, seconds=0).usage <= 2400
 
 
+def test_no_time_gives_the_smallest_choices_even_if_they_need_a_marked_pair():
+    graph = CostGraph()
+    for pair in range(30):
+        for side in range(2):
+            graph.add_node((pair, side), [1, 1], [0, 1], (side, side + 1))
+        graph.add_edge((pair, 0), (pair, 1), [[MARK, 0], [0, MARK]])
+    assert solve(graph, 15, seconds=0).usage <= 15
+    assert solve(graph, 15).cost == 60
+
+
 def test_a_failure_in_the_caller_ends_every_thread():
     def progress(cost, bound):
         raise KeyboardInterrupt
@@ -165,7 +179,7 @@ def test_prices_prove_that_nothing_fits():
 
 
 @pytest.mark.parametrize("nodes", [12, 60])
-def test_marked_pairs_that_cannot_be_avoided_are_fewest_and_summed_exactly(little_effort, nodes):
+def test_marked_pairs_that_cannot_be_avoided_are_fewest_and_summed_exactly(nodes):
     graph = CostGraph()
     for node in range(nodes):
         graph.add_node(node, [3, 1], [1, 2], (0, 1))
@@ -174,6 +188,23 @@ def test_marked_pairs_that_cannot_be_avoided_are_fewest_and_summed_exactly(littl
     solution = solve(graph, 2 * nodes)
     assert solution.cost == nodes * MARK + nodes + 2
     assert 0.9 * nodes * MARK < solution.lower_bound <= solution.cost
+
+
+def test_a_densely_connected_model_is_planned_even_if_the_solver_cannot_decide(monkeypatch):
+    def undecided_at_first(graph, limit):
+        limits.append(limit)
+        if limit is not None and not any(limits[:-1]):
+            raise UndecidedError
+        return solve(graph, limit)
+
+    graph, limits, options = dense_net(12), [], {"mesh": ProcessMesh([4], range(4)), "micro_batch": 4096}
+    with mock.patch.object(driver, "solve_wide", wraps=driver.solve_wide) as wide:
+        found = planner.plan(graph, "4xh100", **options).to_dict()
+    assert wide.called
+    assert found["fits"] and found["gap"] < 0.01
+    monkeypatch.setattr(stages, "solve", undecided_at_first)
+    assert planner.plan(graph, "4xh100", **options).to_dict()["fits"]
+    assert any(limits)
 
 
 def test_least_usage_refuses_intervals():
