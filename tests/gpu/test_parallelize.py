@@ -25,6 +25,13 @@ def without_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def leaving_no_process_group():
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
 def test_every_kernel_matches_its_twin():
     assert {"attention_backward", "norm_backward", "conv", "dropout"} <= check_zoo("cuda", plans=2)
 
