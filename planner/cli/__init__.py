@@ -1,5 +1,6 @@
 """The `meshplan` command. Nothing heavy is imported until the arguments are parsed."""
 
+import gc
 import io
 import os
 import sys
@@ -35,6 +36,7 @@ class CommandStoppedError(Exception):
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's name may not suit the terminal's encoding
+    gc.set_threshold(50_000)  # a search makes millions of small objects and few cycles
     try:
         try:
             return _dispatch(argv)

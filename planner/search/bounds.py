@@ -19,7 +19,8 @@ from strategy.recompute import Recompute
 from strategy.schedule import Schedule
 
 # In a stage's time for a device's memory. At the last price time counts for nothing, which shows what cannot fit.
-PRICES = np.array([0, 0.004, 0.012, 0.04, 0.12, 0.4, 1.2, 4, 40, 1e4])
+COARSE_PRICES = np.array([0, 0.012, 0.04, 0.12, 0.4, 1.2, 4, 40, 1e4])
+FINE_PRICES = np.array([0, *np.geomspace(0.004, 4, 44), 12, 40, 1e4])
 _HOPELESS = 100  # times the stage's usual time
 
 
@@ -39,12 +40,12 @@ def recompute_modes(length: int, effort: int) -> list[Recompute]:
 class PricedBlocks:
     """The blocks' least costs at every price, with few and with many micro-batches in flight."""
 
-    def __init__(self, screen: Screen, seconds: Floats, policy: Policy) -> None:
+    def __init__(self, screen: Screen, seconds: Floats, policy: Policy, prices: Floats) -> None:
         self.screen, self.seconds, self.policy = screen, seconds, policy
         columns, counts = screen.columns, screen.problem.blocks.counts
         usual = counts @ np.where(np.isfinite(seconds), seconds, 0) / columns.stages
         self.usual_seconds = np.maximum(usual, 1e-9)
-        self.prices = (self.usual_seconds / columns.usable_bytes)[:, None] * PRICES
+        self.prices = (self.usual_seconds / columns.usable_bytes)[:, None] * prices
         is_gpipe = screen.problem.constraints.schedule is Schedule.GPIPE
         self.most_in_flight = np.maximum(
             2, np.minimum(columns.micro_batches, np.inf if is_gpipe else 1.5 * columns.stages)
@@ -60,7 +61,7 @@ class PricedBlocks:
         columns = np.array(sorted(wanted - self.costs.keys()))
         prices = np.tile(self.prices[columns], 2).astype(np.float32)
         in_flight = np.repeat(
-            np.stack([np.ones(len(columns)), self.most_in_flight[columns]], axis=1), len(PRICES), axis=1
+            np.stack([np.ones(len(columns)), self.most_in_flight[columns]], axis=1), self.prices.shape[1], axis=1
         )
         modes = MODES if self.screen.problem.is_training else MODES[:1]
         costs = self.screen.least_costs(columns, prices, in_flight, [self.policy], modes)

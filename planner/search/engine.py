@@ -12,7 +12,7 @@ import numpy as np
 
 from mesh import InputError
 from planner.cost.kernels import best_flops, graph_flops, main_dtype
-from planner.search.bounds import PricedBlocks
+from planner.search.bounds import COARSE_PRICES, FINE_PRICES, PricedBlocks
 from planner.search.candidate import Candidate
 from planner.search.constraints import Constraints
 from planner.search.finalists import Finalist, Findings
@@ -32,7 +32,8 @@ _NEAR = 0.04
 _RUNNERS_UP = 3
 _DOUBTFUL_MISS = 2
 _PROMISING = 0.93  # of the best objective: a candidate that looks so good is solved out of turn
-_BATCH = 64  # arrangements priced together
+_BATCH = 64
+_BATCHES = (_BATCH, 6)  # arrangements priced together, coarsely and finely
 _EFFORT = 24_000  # ops solved exactly, after which the search stops with the gap that remains
 _REFINEMENT_OVERHEAD = 60  # in ops
 _LEAST_REFINEMENTS = 12
@@ -44,6 +45,7 @@ class _Waiting:
     arrangement: Arrangement
     pipeline: Pipeline
     candidate: Candidate | None = None
+    pricings: int = 0  # how many sets of memory prices it has been bounded at
 
     def __post_init__(self) -> None:
         # A free axis can do what a data axis does. Where they tie, the plainer mesh goes first.
@@ -84,14 +86,17 @@ def _explore(
     if recipes:
         RecipeSearch(screen, space, solver).run(sorted(bounded, key=lambda pair: pair[0]), findings)
     if free:
-        _BestFirst(PricedBlocks(screen, seconds, policy), solver, waiting, findings).run()
+        priced = [PricedBlocks(screen, seconds, policy, prices) for prices in (COARSE_PRICES, FINE_PRICES)]
+        _BestFirst(priced, solver, waiting, findings).run()
     return bool(bounded)
 
 
 class _BestFirst:
-    def __init__(self, priced: PricedBlocks, solver: StageSolver, waiting: list[_Waiting], findings: Findings) -> None:
+    def __init__(
+        self, priced: Sequence[PricedBlocks], solver: StageSolver, waiting: list[_Waiting], findings: Findings
+    ) -> None:
         self._priced, self._solver, self._waiting, self._findings = priced, solver, waiting, findings
-        ops = len(priced.screen.problem.menus) + _REFINEMENT_OVERHEAD
+        ops = len(priced[0].screen.problem.menus) + _REFINEMENT_OVERHEAD
         self._opened = 0
         self._refinements, self._most_refinements = 0, max(_LEAST_REFINEMENTS, _EFFORT // ops)
         heapify(waiting)
@@ -121,7 +126,7 @@ class _BestFirst:
             and min((entry.bound for entry in self._waiting[:_BATCH]), default=np.inf) < reach * findings.objective
         )
 
-    def _next(self) -> _Waiting:
+    def _next(self) -> tuple[_Waiting, bool]:
         """The least bound, or now and then the best plan in sight, which makes the others quick to bound."""
         waiting = self._waiting
         if self._opened >= _BATCH:
@@ -130,28 +135,35 @@ class _BestFirst:
             if best and best.bound < _PROMISING * self._findings.objective:
                 waiting.remove(best)
                 heapify(waiting)
-                return best
-        return heappop(waiting)
+                return best, True
+        return heappop(waiting), False
+
+    def _open(self, entry: _Waiting, worth_simulating: float) -> None:
+        """Bounds it at the next set of prices, along with the others that will soon need those."""
+        priced, batch = self._priced[entry.pricings], _BATCHES[entry.pricings]
+        if not priced.has(entry.arrangement):
+            alike = (one for one in self._waiting if one.pricings == entry.pricings and one.bound < worth_simulating)
+            soon = [one.arrangement for one in nsmallest(4 * batch, alike) if not priced.has(one.arrangement)]
+            priced.add([entry.arrangement, *soon[:batch]])
+        entry.candidate = Candidate(priced, entry.arrangement, entry.pipeline, self._findings)
+        entry.pricings += 1
+        self._opened += 1
 
     def _advance(self, worth_simulating: float) -> None:
-        findings, waiting, priced = self._findings, self._waiting, self._priced
-        if not priced.has(waiting[0].arrangement):
-            soon = [one for one in nsmallest(4 * _BATCH, waiting) if one.bound < worth_simulating or one is waiting[0]]
-            priced.add(
-                [waiting[0].arrangement, *(one.arrangement for one in soon if not priced.has(one.arrangement))][:_BATCH]
-            )
-        entry = self._next()
-        if entry.candidate is None:
-            self._opened += 1
-            entry.candidate = Candidate(priced, entry.arrangement, entry.pipeline, findings)
-        elif entry.candidate.refine(self._solver, worth_simulating):
+        findings, waiting = self._findings, self._waiting
+        entry, is_out_of_turn = self._next()
+        if is_out_of_turn and entry.pricings < len(self._priced):
+            self._open(entry, worth_simulating)
+        if entry.pricings < len(self._priced):
+            self._open(entry, worth_simulating)
+        elif entry.candidate and entry.candidate.cuts and entry.candidate.refine(self._solver, worth_simulating):
             self._refinements += 1
-        else:
+        elif entry.candidate and entry.candidate.cuts:  # solved in full
             findings.bound = min(findings.bound, entry.bound)
             return
-        if entry.pipeline.virtual_stages > 1 and not priced.screen.problem.blocks.is_uniform:
+        if entry.pipeline.virtual_stages > 1 and not self._priced[0].screen.problem.blocks.is_uniform:
             findings.bound = min(findings.bound, entry.bound)  # what follows takes its stages to be contiguous
-        if entry.candidate.cuts is not None:
+        if entry.candidate and entry.candidate.cuts:
             entry.bound = max(entry.bound, entry.candidate.cuts.bound)
             heappush(waiting, entry)
 
