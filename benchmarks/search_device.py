@@ -19,7 +19,7 @@ import planner
 from benchmarks.timing import Row, print_table
 from mesh import ProcessMesh
 
-PROBLEMS = [(model, shape) for model in ("mlp", "llama-3-8b") for shape in ((2, 2, 2), (2, 2, 2, 2))]
+PROBLEMS = [("mlp", (2, 2, 2)), ("mlp", (2, 2, 2, 2)), ("llama-3-8b", (2, 2, 2))]
 SECONDS = 15  # for one search
 
 

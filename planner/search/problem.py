@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from fnmatch import fnmatchcase
+from math import prod
 
 from mesh import Cluster, InputError
 from mesh.errors import suggest
@@ -18,6 +19,7 @@ from strategy.strategy import Strategy
 
 # Unless a mesh is given, every mesh has the axes replica, data, context and tensor, some of them of one device.
 DATA_AXIS, CONTEXT_AXIS, TENSOR_AXIS = 1, 2, 3
+MAX_CHOICES = 1500  # an edge's table grows with its square, and the work with its cube
 
 
 class Problem:
@@ -35,6 +37,11 @@ class Problem:
         if constraints.meshes:
             self.roles = (Role.FREE,) * constraints.meshes[0].ndim
         self.menus = node_menus(graph, self.roles)
+        if (most := max((prod(map(len, menu)) for menu in self.menus.values()), default=1)) > MAX_CHOICES:
+            raise InputError(
+                f"On a mesh of {len(self.roles)} free dimensions an op of {graph.name} has {most:,} choices, and the "
+                f"search takes up to {MAX_CHOICES:,}. Merge two dimensions, or leave the mesh to the search."
+            )
         self.has_experts = any(routine.rule.joint for routine in set(graph.analysis.routines))
 
         marks: dict[int, list[Hashable]] = {node: [pin] for node, pin in self.node_pins.items()}

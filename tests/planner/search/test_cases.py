@@ -210,6 +210,7 @@ def test_a_time_limit_returns_the_best_plan_so_far_with_its_gap():
         ({"pins": {"lm_haed": Strategy(0, [[1]])}}, "No op or weight"),
         ({"pins": {"*.c_fc.weight": Strategy(0, [[2]])}}, "for each dimension"),
         ({"pins": {"*.c_fc.weight": Strategy(0, [[3, 5]])}}, "pins contradict"),
+        ({"mesh": ProcessMesh([2, 2, 2, 1], range(8))}, "Merge two dimensions"),
         ({"seconds": -1}, "seconds"),
         ({"device": "gpu"}, "Unknown device"),
     ],
