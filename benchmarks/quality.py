@@ -96,8 +96,9 @@ def main():
         print(
             f"{model} on {spec}, {batch} x {seq}: plan {plan.step_seconds:.3f} s, of which compute "
             f"{plan.prediction.compute_seconds:.3f} s; recipe {recipe.step_seconds:.3f} s; "
-            f"gain {recipe.step_seconds / plan.step_seconds:.3f} ({min(gains):.3f} to {max(gains):.3f} at ±20%)\n  {flags}"
+            f"gain {recipe.step_seconds / plan.step_seconds:.3f} ({min(gains):.3f} to {max(gains):.3f} at ±20%)"
         )
+        print(f"  {flags}", flush=True)
 
 
 if __name__ == "__main__":
