@@ -136,7 +136,8 @@ def _graph(
         tensors = [statistics, q, k, v, out]
     else:
         statistics, q, k, v, out, grad = inputs(0, 6)
-        outputs = graph.sdpa_backward(q, k, v, out, grad, statistics, **options)
+        # Otherwise dq differs from call to call, and replicas that repeat this work would drift apart.
+        outputs = graph.sdpa_backward(q, k, v, out, grad, statistics, use_deterministic_algorithm=True, **options)
         tensors = [statistics, q, k, v, out, grad, *outputs]
     for tensor in outputs:
         tensor.set_output(True)

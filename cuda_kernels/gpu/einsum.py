@@ -17,6 +17,8 @@ from cuda_kernels.launch import VECTOR_BYTES, Array
 # The fast 16-bit kernels of cuBLAS need every line of a matrix on a 16-byte boundary, which a vocabulary of 50,257
 # rules out. Copying to padded lines should pay once all three sides of the product are this long (an estimate).
 PADDING_PAYS_FROM = 256
+# Some of cuBLAS's kernels fault on a matrix that spans more elements, so such a product is done in halves.
+MAX_SPAN = 2**31 - 1
 
 _ALIGNED_ELEMENTS = VECTOR_BYTES // 2
 _COPY_THREADS, _COPY_ITEMS = 256, 8
@@ -94,6 +96,17 @@ def _from_corner(x: Matrices, stack: Stack, corner: tuple[int, int]) -> Matrices
 
 def _gemm(plan: Contraction, terms: Sequence[Matrices], rows: int, inner: int, columns: int, adding: bool) -> None:
     (a, b, out), count = terms, plan.a.shape[0]
+    stacks, sizes = (plan.a, plan.b, plan.out), [rows, inner, columns]
+    for term, stack, sides in zip(terms, stacks, ((0, 1), (1, 2), (0, 2)), strict=True):
+        side = sides[not stack.row_major]  # the one that counts its lines
+        if sizes[side] > _ALIGNED_ELEMENTS and sizes[side] * term.leading_dimension > MAX_SPAN:
+            half = launch.ceil_div(sizes[side], 2 * _ALIGNED_ELEMENTS) * _ALIGNED_ELEMENTS
+            for start, size in ((0, half), (half, sizes[side] - half)):
+                row, depth, column = (start * (one == side) for one in range(3))
+                m, k, n = (size if one == side else sizes[one] for one in range(3))
+                corners = (row, depth), (depth, column), (row, column)
+                _gemm(plan, list(map(_from_corner, terms, stacks, corners)), m, k, n, adding or depth > 0)
+            return
     # cuBLAS is column-major: it sees a row-major matrix as its transpose, and (a b)' is b' a'.
     if plan.out.row_major:
         cublas.gemm((not plan.b.row_major, not plan.a.row_major), columns, rows, inner, b, a, out, count, adding)

@@ -80,6 +80,15 @@ def test_an_odd_vocabulary(backend, subscripts, result):
     )
 
 
+@pytest.mark.parametrize("subscripts", ["sh,vh->sv", "sv,vh->sh", "sv,sh->hv"])
+def test_a_matrix_that_spans_too_much_for_cublas_is_done_in_parts(cuda_backend, subscripts, monkeypatch):
+    monkeypatch.setattr(cuda_einsum, "MAX_SPAN", 700)
+    rng, sizes = np.random.default_rng(4), {"s": 70, "h": 24, "v": 41}
+    a, b = (rng.standard_normal([sizes[x] for x in term]).astype(FLOAT32) for term in subscripts[:5].split(","))
+    actual = cuda_backend.kernels["einsum"](*map(cuda_backend.from_host, (a, b)), subscripts=subscripts, dtype=FLOAT32)
+    assert_close(cuda_backend.to_host(actual), np.einsum(subscripts, a.astype(float), b.astype(float)), FLOAT32)
+
+
 @pytest.mark.parametrize(
     ("subscripts", "a", "b"),
     [
