@@ -51,7 +51,7 @@ def plan(
     limit = None if seconds is None else real_number(seconds, "seconds", 0, 1e9)
     graph, devices = _job(graph, cluster, options)
     constraints = Constraints.of(**options)
-    where, min_plus = search_device(device, constraints)
+    where, min_plus = search_device(device, graph, constraints)
     return engine.search(Problem(graph, devices, constraints, min_plus), limit, where, started)
 
 
@@ -80,4 +80,4 @@ def estimate(graph: Graph, cluster: ClusterSpec, *, device: str = "auto", **opti
     ways = flags["tp"] * flags["pp"] * flags["cp"] * flags["ep"]
     flags.setdefault("dp", max(1, devices.device_count // ways) * flags["ep"])
     constraints = Constraints.of(**flags)
-    return engine.estimate(Problem(graph, devices, constraints, search_device(device, constraints)[1])).plan
+    return engine.estimate(Problem(graph, devices, constraints, search_device(device, graph, constraints)[1])).plan

@@ -8,16 +8,18 @@ from mesh import InputError
 from mesh.errors import suggest
 from planner.search.columns import Floats, MinPlus
 from planner.search.constraints import Constraints
+from strategy.graph import Graph
 
 DEVICES = ("auto", "cpu", "cuda")
-_LEAST_GPU_MESH_RANK = 3  # with fewer free axes the whole search takes less time than CUDA needs to start
+_LEAST_GPU_CHOICES = 200  # of an op on a given mesh; with fewer, the GPU saves less time than it needs to start
 _LEAST_GPU_STEPS = 2**20  # a smaller product is done before its copies would be
 
 
-def search_device(device: str, constraints: Constraints) -> tuple[str, MinPlus]:
+def search_device(device: str, graph: Graph, constraints: Constraints) -> tuple[str, MinPlus]:
     if device not in DEVICES:
         raise InputError(f"Unknown device {device!r}. {suggest(str(device), DEVICES)}")
-    is_large = any(mesh.ndim >= _LEAST_GPU_MESH_RANK for mesh in constraints.meshes)
+    entries = max((len(one.rule.splittable) + 1 for one in set(graph.analysis.routines) if one.heavy), default=1)
+    is_large = any(entries**mesh.ndim >= _LEAST_GPU_CHOICES for mesh in constraints.meshes)
     if device == "cpu" or (device == "auto" and not (is_large and cuda_device_count())):
         return "cpu", min_plus
     backend = open_backend("cuda")

@@ -49,7 +49,7 @@ def test_it_answers_the_questions_in_order_with_the_plans_figures():
 def test_each_rival_is_of_its_kind_and_priced_as_estimate_prices_it():
     ddp, fsdp, megatron, *_ = alternatives.rivals(tight(), 60)
     assert (ddp.recipe.zero, ddp.recipe.tp, ddp.recipe.pp, ddp.plan.fits) == (0, 1, 1, False)
-    assert (fsdp.recipe.zero, fsdp.recipe.dp, fsdp.plan.fits) == (3, 2, True)
+    assert (fsdp.recipe.zero, fsdp.recipe.tp, fsdp.recipe.pp, fsdp.plan.fits) == (3, 1, 1, True)
     assert megatron.recipe.zero <= 1 and megatron.plan.fits
     for rival in (fsdp, megatron):
         assert rival.plan.step_seconds == pytest.approx(alternatives.estimated(tight(), rival.recipe).step_seconds)
